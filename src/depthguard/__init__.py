@@ -1,0 +1,51 @@
+"""Flag adversarial inputs to a PyTorch image classifier, at a chosen false-alarm rate.
+
+The names in ``__all__`` are the whole public API. They load on first use, so that the command line
+can print its help without importing torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from depthguard.attacks.run import attack
+    from depthguard.errors import DepthguardError, DepthguardWarning
+    from depthguard.guard.contract import check_detector
+    from depthguard.guard.guard import Guard
+    from depthguard.models.classifier import Classifier
+    from depthguard.models.sources import load_classifier
+    from depthguard.numerics.depth import HalfspaceMassDepth
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Classifier",
+    "DepthguardError",
+    "DepthguardWarning",
+    "Guard",
+    "HalfspaceMassDepth",
+    "attack",
+    "check_detector",
+    "load_classifier",
+]
+
+_HOMES = {
+    "Classifier": "models.classifier",
+    "DepthguardError": "errors",
+    "DepthguardWarning": "errors",
+    "Guard": "guard.guard",
+    "HalfspaceMassDepth": "numerics.depth",
+    "attack": "attacks.run",
+    "check_detector": "guard.contract",
+    "load_classifier": "models.sources",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'depthguard' has no attribute {name!r}")
+    return getattr(import_module(f"depthguard.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from depthguard.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Attacks, their budgets and 8-bit rounding."""

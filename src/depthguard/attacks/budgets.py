@@ -1,0 +1,65 @@
+"""Holding an attack to its budget, as floats and as an 8-bit image."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from depthguard.attacks.problem import Problem
+from depthguard.numerics.norms import INF, TINY, from_levels, per_row, project, size, to_8_bit
+
+
+def whole_levels(eps: float) -> float:
+    """The part of an L∞ budget that an 8-bit image can use."""
+    return math.floor(eps * 255 + 1e-3) / 255
+
+
+def within(x: Tensor, candidate: Tensor, norm: float, eps: float | Tensor) -> Tensor:
+    """``candidate`` brought inside the budget around ``x``, and inside [0, 1]."""
+    return (x + project(candidate - x, norm, eps)).clamp(0, 1)
+
+
+def round_within(x: Tensor, candidate: Tensor, norm: float, eps: float | Tensor) -> Tensor:
+    """An 8-bit image near ``candidate``, inside the budget around the 8-bit image ``x``.
+
+    Plain rounding can overshoot an L1 or L2 budget, or erase a faint perturbation. So the perturbation is
+    scaled, as far up as its rounded form stays no larger than it was.
+    """
+    origin, delta = (x * 255).round(), (within(x, candidate, norm, eps) - x) * 255
+    if norm == INF:
+        limit = (per_row(eps, x) * 255 + 1e-3).floor()
+        return from_levels(origin + delta.round().clamp(-limit, limit))
+    allowed = torch.minimum(size(delta, norm) * 1.001, per_row(eps, x).flatten() * 255)
+    # Equal values, as in a sign pattern, would all round at once. A faint ramp lets them go in turn.
+    delta = delta * torch.linspace(1, 1.02, delta[0].numel(), device=x.device).view_as(delta[0])
+    low, high = torch.full_like(allowed, -3), torch.full_like(allowed, 5)  # log2 of the scale
+    best = origin
+    for _ in range(12):
+        middle = (low + high) / 2
+        trial = (origin + (delta * per_row(2**middle, x)).round()).clamp(0, 255)
+        fits = size(trial - origin, norm) <= allowed
+        low, high = torch.where(fits, middle, low), torch.where(fits, high, middle)
+        best = torch.where(per_row(fits, x), trial, best)
+    return from_levels(best)
+
+
+def round_outwards(problem: Problem, candidate: Tensor, steps: int = 24) -> Tensor:
+    """The first 8-bit image along a minimal perturbation that still fools the model.
+
+    A minimal attack stops on the boundary, often less than one level from its start, so plain rounding
+    undoes it. Rows for which no scale works are rounded plainly.
+    """
+    delta = candidate - problem.x
+    # Below this scale, every pixel rounds back to where it was.
+    scale = (0.51 / 255 / size(delta, INF).clamp_min(TINY)).clamp_min(1)
+    result = to_8_bit(candidate)
+    rows = (size(delta, INF) > 0).nonzero()[:, 0]
+    for step in range(steps):
+        if not len(rows):
+            break
+        trial = to_8_bit(problem.x[rows] + delta[rows] * per_row(scale[rows], delta))
+        done = problem[rows].fools(trial)
+        result[rows[done]] = trial[done]
+        rows = rows[~done]
+        scale = scale * (1.05 + 0.03 * step)
+    return result

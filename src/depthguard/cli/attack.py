@@ -1,0 +1,25 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from depthguard.cli.options import Float, ModelOptions, Seed, check_output, takes_model
+from depthguard.cli.terminal import say
+
+
+@takes_model
+def attack(
+    model: ModelOptions,
+    data: Annotated[Path, typer.Option(help="The clean images to attack.")],
+    spec: Annotated[str, typer.Option("--attack", metavar="SPEC", help="Such as pgd:norm=inf,eps=8/255.")],
+    out: Annotated[Path, typer.Option(help="The .npz file to write.")],
+    keep_float: Float = False,
+    seed: Seed = 0,
+) -> None:
+    """Make adversarial images."""
+    from depthguard.attacks import run
+
+    check_output(out, data, model.weights)
+    attacked = run.attack(model.classifier(), data, spec, seed=seed, rounded=not keep_float)
+    attacked.save(out)
+    say(f"Wrote {out}: {attacked.success.sum()} of {len(attacked.success)} images now fool the model.")

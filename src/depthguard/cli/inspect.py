@@ -1,0 +1,93 @@
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.table import Table
+
+from depthguard.cli.options import ModelOptions, takes_model
+from depthguard.cli.terminal import say
+from depthguard.errors import DepthguardError
+
+_MOST_CLASS_COLUMNS = 12
+
+
+@takes_model
+def inspect(
+    model: ModelOptions,
+    guard: Annotated[Path | None, typer.Argument(metavar="[GUARD]", help="A guard file.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print everything, as JSON.")] = False,
+) -> None:
+    """Show what a guard holds, or a model's layers."""
+    if guard is None and model.model is None:
+        raise DepthguardError("nothing to inspect: give a guard file, or --model")
+    facts = _model_facts(model) if guard is None else _guard_facts(guard)
+    if as_json:
+        print(json.dumps(facts, indent=2))
+    elif guard is None:
+        _show_layers(facts)
+    else:
+        _show_guard(facts)
+
+
+def _guard_facts(path: Path) -> dict[str, Any]:
+    from depthguard.guard.record import Saved, describe
+
+    saved = Saved(path)
+    return describe(saved.record, saved.detector())
+
+
+def _model_facts(options: ModelOptions) -> dict[str, Any]:
+    from depthguard.models import layers
+
+    classifier = options.classifier()
+    size = classifier.preprocessing.size
+    if size is None:
+        raise DepthguardError("the model's input size is unknown: give it with --size")
+    shape = (classifier.input_channels, *size)
+    profile = classifier.profile(shape)
+    chosen = {"hamper": layers.last_layers(profile.layers), "fusion": layers.blocks(profile.layers)}
+    rows = [
+        {"name": x.name, "kind": x.kind, "shape": x.shape, "chosen": [d for d in chosen if x in chosen[d]]}
+        for x in profile.layers
+    ]
+    return {"input": shape, "classes": profile.n_classes, "layers": rows}
+
+
+def _show_layers(facts: dict[str, Any]) -> None:
+    say(f"Input {_shape(facts['input'])}, {facts['classes']} classes")
+    table = Table("layer", "kind", "output", "chosen by", box=None)
+    for layer in facts["layers"]:
+        table.add_row(layer["name"], layer["kind"], _shape(layer["shape"]), ", ".join(layer["chosen"]))
+    say(table)
+
+
+def _show_guard(facts: dict[str, Any]) -> None:
+    details = facts.pop("details")
+    weights = details.pop("weights", {})
+    model = {f"model {key}": value for key, value in facts.pop("model").items()}
+    for key, value in (facts | model | details).items():
+        if value not in (None, []):
+            say(f"{key}: {_text(value)}")
+    if weights:
+        n_classes = len(next(iter(weights.values())))
+        shown = range(n_classes if n_classes <= _MOST_CLASS_COLUMNS else 0)
+        table = Table(
+            "layer", "mean", "mean size", *map(str, shown), title="weights by layer and class", box=None
+        )
+        for layer, row in weights.items():
+            values = [sum(row) / n_classes, sum(map(abs, row)) / n_classes, *row[: len(shown)]]
+            table.add_row(layer, *(f"{value:.2f}" for value in values))
+        say(table)
+
+
+def _shape(shape: tuple[int, ...]) -> str:
+    return "×".join(map(str, shape))
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_text(item)}" for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_text, value))
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

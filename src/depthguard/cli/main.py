@@ -1,0 +1,46 @@
+"""The ``depthguard`` command. Commands import the library when they run, so that ``--help`` is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from depthguard import __version__
+from depthguard.cli import attack, fit, inspect
+from depthguard.cli.terminal import complain, reporting
+from depthguard.errors import DepthguardError
+
+app = typer.Typer(
+    help="Flag adversarial inputs to your PyTorch image classifier.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (fit.fit, attack.attack, inspect.inspect):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exit with 2, after one line, when a command cannot run."""
+    try:
+        with reporting():
+            app(arguments, prog_name="depthguard")
+    except (DepthguardError, OSError) as error:
+        complain(f"error: {error}")
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""Files, arrays and loaders as batches of images."""

@@ -1,0 +1,38 @@
+"""Splits by source image: an image and what was made from it never fall on both sides."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from depthguard.data.imageset import ImageSet
+from depthguard.numerics.noise import Noise, image_ids
+
+# An attacked image counts as made from a clean one that is this much nearer than any other.
+_NEARER = 0.7
+
+
+def shuffled(images: ImageSet, seed: int) -> ImageSet:
+    """One copy of each image, in an order that depends only on the seed and the images themselves."""
+    ids, inverse = images.ids.unique(return_inverse=True)
+    first = torch.full_like(ids, len(images)).scatter_reduce(0, inverse, torch.arange(len(images)), "amin")
+    return images[first[Noise(ids).uniform((), "split", seed).argsort(stable=True)]]
+
+
+def with_sources(attacked: ImageSet, clean: ImageSet) -> ImageSet:
+    """Trace attacked images that do not name their source back to ``clean``, by their thumbnails."""
+    if attacked.sources is not None or not len(attacked):
+        return attacked
+    known = torch.cat([_thumbnails(chunk.load()) for chunk in clean.chunks(64)])
+    sources = []
+    for chunk in attacked.chunks(256):
+        x = chunk.load()
+        distances, nearest = torch.cdist(_thumbnails(x), known).topk(2, largest=False)
+        traced = distances[:, 0] <= _NEARER * distances[:, 1]
+        sources.append(torch.where(traced, clean.ids[nearest[:, 0]], image_ids(x)))
+    return replace(attacked, sources=torch.cat(sources))
+
+
+def _thumbnails(x: Tensor) -> Tensor:
+    return F.adaptive_avg_pool2d(x, 16).flatten(1)

@@ -1,0 +1,1 @@
+"""Detectors: each one turns an image into a score."""

@@ -1,0 +1,91 @@
+"""Attacks that a detector makes on its own fitting images, to learn from.
+
+Budgets are multiples of the model's typical distance to its boundary, so one recipe suits any data set.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from depthguard.attacks.distance import attack_distance
+from depthguard.attacks.problem import Problem
+from depthguard.attacks.registry import Attack
+from depthguard.attacks.run import attack_images
+from depthguard.data.imageset import ImageSet
+from depthguard.data.opening import open_adversarial
+from depthguard.detectors.base import Task
+from depthguard.errors import DepthguardError
+from depthguard.numerics.noise import Noise
+from depthguard.numerics.norms import INF
+from depthguard.progress import track
+
+_LARGEST_CHANGE = 0.5  # for each pixel
+
+
+@dataclass(frozen=True)
+class Ingredient:
+    spec: str
+    multiples: tuple[float, ...] = (1,)  # budgets, for an attack that takes one
+    share: float = 0.1  # of the fitting images, for each budget
+
+
+BLIND = (
+    Ingredient("fgsm", (2, 8, 32)),
+    Ingredient("pgd:steps=10", (2, 8, 32)),
+    Ingredient("pgd:norm=2,steps=10", (1, 4)),
+    Ingredient("pgd:norm=1,steps=10", (2,)),
+    Ingredient("deepfool:rivals=2,steps=20", share=0.2),
+)
+
+
+def training_attacks(task: Task, recipe: Sequence[Ingredient] = BLIND) -> ImageSet:
+    """The user's attacks if there are any, and otherwise a generated mix."""
+    if task.adversarial is not None:
+        return task.adversarial
+    return require_some([images for _, images in generate(task, recipe)])
+
+
+def require_some(parts: Sequence[ImageSet]) -> ImageSet:
+    if not sum(map(len, parts)):
+        raise DepthguardError(
+            "no attack on the fitting images fooled the model, so there is nothing to learn from: "
+            "give more images or --adversarial files, or use a detector that needs no attacks"
+        )
+    return ImageSet.join(parts)
+
+
+def generate(task: Task, recipe: Sequence[Ingredient]) -> Iterator[tuple[Attack, ImageSet]]:
+    """The successes of each attack at each budget. The fitting images take turns."""
+    classifier, clean = task.classifier, task.clean
+    typical, start = _typical_distances(task), 0
+    plan = [(Attack.parse(item.spec), multiple, item.share) for item in recipe for multiple in item.multiples]
+    for turn, (attack, multiple, share) in enumerate(track(plan, "Making training attacks", len(plan))):
+        if attack.method.family in task.withheld:
+            continue
+        if attack.method.kind == "budget" and attack.norm is not None:
+            widest = _LARGEST_CHANGE * clean[:1].load().numel() ** (1 / attack.norm)
+            eps = min(multiple * typical[attack.norm], widest)
+            attack = attack.with_options(eps=max(round(eps * 255), 1) / 255)
+        count = min(max(round(share * len(clean)), 8), len(clean))
+        part, start = clean[(start + torch.arange(count)) % len(clean)], start + count
+        attacked = attack_images(classifier, part, attack, task.key + turn)
+        yield attack, open_adversarial(attacked, classifier, classifier.preprocessing)
+
+
+def _typical_distances(task: Task) -> dict[float, float]:
+    """The median distance to the boundary, in each norm."""
+    classifier, sample = task.classifier, task.clean[:48]
+
+    def median(norm: float) -> float:
+        probe = Attack.parse(f"deepfool:norm={norm},rivals=1,steps=20")
+
+        def distance(x: torch.Tensor) -> torch.Tensor:
+            problem = Problem(classifier, x, classifier(x).argmax(1), Noise.of(x, task.key), False)
+            return attack_distance(problem, probe)
+
+        return float(sample.map(distance, classifier).median())
+
+    l2, linf = median(2), median(INF)
+    # A perturbation's L1 size is about its L2 size squared over its largest value; sparse ones need less.
+    return {2: l2, INF: linf, 1: l2**2 / max(linf, 1e-9) / 4}

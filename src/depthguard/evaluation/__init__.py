@@ -1,0 +1,1 @@
+"""Suites, metrics, self-checks and the report."""

@@ -1,0 +1,1 @@
+"""Fitting, calibration, verdicts and the guard file."""

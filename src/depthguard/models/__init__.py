@@ -1,0 +1,1 @@
+"""The classifier wrapper, its layers, and where models come from."""

@@ -1,0 +1,207 @@
+"""The user's model, behind one interface: images in [0, 1] to logits."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from depthguard.errors import DepthguardError, first_line
+from depthguard.models.borrowing import borrow
+from depthguard.models.layers import Layer, Tap, first_tensor, tapping, trace
+from depthguard.models.preprocessing import Preprocessing, Shape, channel_values
+from depthguard.numerics.noise import generator
+
+
+@dataclass(frozen=True)
+class Source:
+    """How to build the model again: the ``--model`` and ``--weights`` that made it."""
+
+    name: str
+    weights: str | None = None
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What a trial run shows about the model at one input shape."""
+
+    n_classes: int
+    layers: tuple[Layer, ...]
+    memory_format: torch.memory_format
+    batch_size: int
+
+
+class Classifier:
+    """Wraps a ``torch.nn.Module`` that returns logits. The module is used where it is, and left as found.
+
+    ``mean`` and ``std`` normalise images in [0, 1]; leave them out if the model does that itself.
+    With ``size`` (a side, or height and width), images of another size are resized and centre-cropped.
+    ``classes`` names the outputs.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        mean: Any = None,
+        std: Any = None,
+        *,
+        size: int | tuple[int, int] | None = None,
+        classes: Sequence[str] | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise DepthguardError(f"the model is a {type(model).__name__}: give a torch.nn.Module")
+        if (mean is None) != (std is None):
+            raise DepthguardError("only one of mean and std was given: give both, or neither")
+        sides = (size, size) if isinstance(size, int) else size and (size[0], size[1])
+        if sides and min(sides) < 1:
+            raise DepthguardError(f"size={size!r}: give a number of pixels from 1 up")
+        self.model = _unwrap(model)
+        self.classes = None if classes is None else tuple(map(str, classes))
+        self.preprocessing = Preprocessing(
+            channel_values(mean, "mean"), channel_values(std, "std"), size=sides, resize_arrays=bool(sides)
+        )
+        self.source: Source | None = None
+        self._profiles: dict[tuple[Shape, torch.device], Profile] = {}
+
+    @property
+    def device(self) -> torch.device:
+        return self._a_weight().device
+
+    @property
+    def input_channels(self) -> int:
+        """For files, which can be read as grey or as colour: what the model seems to take."""
+        convolutions = (m.in_channels for m in self.model.modules() if isinstance(m, nn.Conv2d))
+        return self.preprocessing.channels or next(convolutions, len(self.preprocessing.mean or "RGB"))
+
+    def in_use(self) -> AbstractContextManager[None]:
+        """Hold the model for a piece of work: in evaluation mode, with gradients available."""
+        return borrow(self.model, self.device)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Float32 logits for N×C×H×W images on the model's device, differentiable if ``x`` is."""
+        return self.run(x, {})[0]
+
+    def run(self, x: Tensor, taps: Mapping[str, Tap]) -> tuple[Tensor, dict[str, Any]]:
+        """The logits, and what each tap made of its layer's output, from one forward pass."""
+        memory_format = self.profile(x.shape[1:]).memory_format
+        with self.in_use(), torch.set_grad_enabled(x.requires_grad), tapping(self.model, taps) as found:
+            outputs = self._outputs(x, memory_format)
+        if missing := taps.keys() - found.keys():
+            raise DepthguardError(
+                f"layer {min(missing)!r} did not run: choose layers that every image passes"
+            )
+        if x.requires_grad and not outputs.requires_grad:
+            raise no_gradients("its output is detached from its input")
+        # A binary head gives one logit, for class 1 against class 0.
+        return (torch.cat([-outputs, outputs], 1) / 2 if outputs.shape[1] == 1 else outputs), found
+
+    def profile(self, shape: Sequence[int]) -> Profile:
+        channels, height, width = shape
+        key = ((channels, height, width), self.device)
+        if key not in self._profiles:
+            with self.in_use(), torch.no_grad():
+                self._profiles[key] = self._try_out(key[0])
+        return self._profiles[key]
+
+    def _a_weight(self) -> Tensor:
+        state = chain(self.model.parameters(), self.model.buffers())
+        return next((t for t in state if t.is_floating_point()), torch.empty(0))
+
+    def _outputs(self, x: Tensor, memory_format: torch.memory_format) -> Tensor:
+        mean, std = self.preprocessing.mean, self.preprocessing.std
+        if mean and std:
+            x = (x - x.new_tensor(mean)[:, None, None]) / x.new_tensor(std)[:, None, None]
+        # Always a copy: a model may change its input in place.
+        output = self.model(x.to(self._a_weight().dtype, memory_format=memory_format, copy=True))
+        if isinstance(output, Mapping) and "logits" in output:
+            output = output["logits"]
+        logits = first_tensor(getattr(output, "logits", output))
+        if logits is None:
+            raise DepthguardError("the model does not return logits: it must give an N×classes tensor")
+        if math.prod(logits.shape[2:]) > 1 or (logits.ndim and len(logits) != len(x) > 1):
+            raise DepthguardError(f"the model returns shape {tuple(logits.shape)}: it must give N×classes")
+        return logits.reshape(len(x), -1).float()
+
+    def _try_out(self, shape: Shape) -> Profile:
+        for name, values in (("mean", self.preprocessing.mean), ("std", self.preprocessing.std)):
+            if values and len(values) not in (1, shape[0]):
+                raise DepthguardError(
+                    f"the images have {shape[0]} channel(s) but {name} has {len(values)} values: "
+                    "give images and a normalisation with the model's channel count"
+                )
+        x = torch.rand(4, *shape, generator=generator("trial")).to(self.device)
+        plain = torch.contiguous_format
+        try:
+            outputs = self._outputs(x, plain)
+        except DepthguardError:
+            raise
+        except Exception as error:
+            raise DepthguardError(
+                f"the model fails on images of shape {'×'.join(map(str, shape))} ({first_line(error)}): "
+                "check their channel count and size"
+            ) from error
+        self._refuse_probabilities(x, outputs)
+        n_classes = max(outputs.shape[1], 2)
+        if self.classes and len(self.classes) != n_classes:
+            raise DepthguardError(
+                f"{len(self.classes)} class names for {n_classes} outputs: give one for each"
+            )
+        layers = trace(self.model, lambda n: self._outputs(x[:n], plain))
+        widest = max([math.prod(layer.shape) for layer in layers] or [16 * math.prod(shape[1:])])
+        # On the CPU, batches whose widest activation outgrows the cache are slower, not quicker.
+        budget, most = (2**20, 512) if x.is_cpu else (2**25, 2048)
+        return Profile(n_classes, layers, self._quickest_format(x), min(max(budget // widest, 4), most))
+
+    def _refuse_probabilities(self, x: Tensor, outputs: Tensor) -> None:
+        if outputs.shape[1] > 1:
+            squashed = (outputs >= 0).all() and (outputs.sum(1) - 1).abs().max() < 1e-2
+        else:
+            # Small logits can lie in [0, 1] too, but only a sigmoid stays there whatever comes in.
+            wild = self._outputs(torch.cat([x, -x, x - 0.5]) * 1e3, torch.contiguous_format)
+            both = torch.cat([outputs, wild])
+            squashed = ((both >= 0) & (both <= 1)).all() and (wild * (1 - wild)).min() < 1e-3
+        if squashed:
+            raise DepthguardError(
+                "the model returns probabilities, not logits: remove its final softmax or sigmoid"
+            )
+
+    def _quickest_format(self, x: Tensor) -> torch.memory_format:
+        """Convolutions on the CPU prefer channels last, but a model that calls ``view`` may refuse it."""
+        if not x.is_cpu:
+            return torch.contiguous_format
+        try:
+            self._outputs(x, torch.channels_last)
+        except RuntimeError:
+            return torch.contiguous_format
+        return torch.channels_last
+
+
+def no_gradients(reason: str) -> DepthguardError:
+    return DepthguardError(
+        f"the model gives no gradients ({reason}): use a detector that needs none, such as fusion-clean with "
+        "gradients=false, or hamper with --adversarial files"
+    )
+
+
+def input_gradient(value: Tensor, x: Tensor, *, keep: bool = False, differentiable: bool = False) -> Tensor:
+    """Each row's gradient with respect to its image. The model's own ``.grad`` fields are not touched."""
+    try:
+        return torch.autograd.grad(
+            value, x, torch.ones_like(value), keep or differentiable, create_graph=differentiable
+        )[0]
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise no_gradients(first_line(error)) from error
+
+
+def _unwrap(model: nn.Module) -> nn.Module:
+    """Hooks do not fire inside ``torch.compile``, and fire in other threads under ``DataParallel``."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrap(model.module)
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else _unwrap(inner)

@@ -1,0 +1,101 @@
+"""The papers' small networks. The shapes in a checkpoint settle the class count and the variant."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from depthguard.models.preprocessing import Shape
+
+State = Mapping[str, Tensor]
+
+
+class LeNet5(nn.Sequential):
+    """LeNet-5 for 28×28 digits, with the widths of AttackDist's Table 3."""
+
+    def __init__(self, n_classes: int = 10) -> None:
+        super().__init__()
+        self.block1 = nn.Sequential(nn.Conv2d(1, 6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2))
+        self.block2 = nn.Sequential(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2))
+        self.hidden1 = nn.Sequential(nn.Flatten(), nn.Linear(400, 128), nn.ReLU())
+        self.hidden2 = nn.Sequential(nn.Linear(128, 80), nn.ReLU())
+        self.linear = nn.Linear(80, n_classes)
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int, projection: bool) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
+        self.bn2 = nn.BatchNorm2d(outputs)
+        self.padding = (outputs - inputs) // 2
+        self.downsample = None
+        if projection and self.padding:
+            self.downsample = nn.Sequential(
+                nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)
+            )
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x)), inplace=True)))
+        if self.downsample is not None:
+            x = self.downsample(x)
+        elif self.padding:
+            x = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.padding, self.padding))
+        return F.relu(out + x, inplace=True)
+
+
+class CifarResNet(nn.Module):
+    """He et al. 2016, §4.2. A shortcut that changes shape pads with zeros, or projects."""
+
+    def __init__(
+        self,
+        blocks: int,
+        n_classes: int = 10,
+        widths: tuple[int, ...] = (16, 32, 64),
+        projection: bool = False,
+        head: str = "linear",
+    ) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(3, widths[0], 3, 1, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(widths[0])
+        for stage, (inputs, width) in enumerate(zip((widths[0], *widths), widths, strict=False)):
+            first = BasicBlock(inputs, width, 2 if stage else 1, projection)
+            rest = [BasicBlock(width, width, 1, projection) for _ in range(blocks - 1)]
+            self.add_module(f"layer{stage + 1}", nn.Sequential(first, *rest))
+        self.pool = nn.AdaptiveAvgPool2d(1)
+        self.add_module(head, nn.Linear(widths[-1], n_classes))
+
+    def forward(self, x: Tensor) -> Tensor:
+        conv, norm, *body, head = self.children()
+        x = F.relu(norm(conv(x)), inplace=True)
+        for part in body:
+            x = part(x)
+        return head(x.flatten(1))
+
+
+def _n_classes(state: State) -> int:
+    return next((len(state[key]) for key in ("linear.bias", "fc.bias") if key in state), 10)
+
+
+def _resnet(blocks: int, state: State) -> nn.Module:
+    projection = any(".downsample." in key for key in state)
+    head = "fc" if "fc.bias" in state else "linear"
+    return CifarResNet(blocks, _n_classes(state), projection=projection, head=head)
+
+
+@dataclass(frozen=True)
+class Entry:
+    build: Callable[[State], nn.Module]
+    shape: Shape
+
+
+ZOO = {
+    "lenet5": Entry(lambda state: LeNet5(_n_classes(state)), (1, 28, 28)),
+    "resnet20": Entry(partial(_resnet, 3), (3, 32, 32)),
+    "resnet32": Entry(partial(_resnet, 5), (3, 32, 32)),
+    "resnet44": Entry(partial(_resnet, 7), (3, 32, 32)),
+    "resnet56": Entry(partial(_resnet, 9), (3, 32, 32)),
+}
