@@ -1,0 +1,57 @@
+# Each target installs what it needs into a virtual environment in this folder.
+
+PYTHON ?= python3
+VENV ?= .venv
+# timm needs torchvision, which brings its own release of torch, so it gets an environment to itself.
+TIMM_VENV ?= .venv-timm
+
+BIN := $(VENV)/bin
+INSTALL := -m pip install --quiet --no-compile --disable-pip-version-check
+
+.PHONY: help demo test test-timm lint format clean
+
+help:
+	@echo "make demo       train a small model, guard it, attack it, and show what was caught"
+	@echo "make test       run the tests; pass options as ARGS='-k guard'"
+	@echo "make test-timm  run the tests that need timm (a download of several GB)"
+	@echo "make lint       check style, types and the order of imports"
+	@echo "make format     apply the formatter and the safe lint fixes"
+	@echo "make clean      remove the virtual environments"
+
+demo: $(VENV)/has-demo
+	$(BIN)/depthguard demo
+
+test: $(VENV)/has-test
+	$(BIN)/python -m pytest $(ARGS)
+
+test-timm: $(TIMM_VENV)/ready
+	$(TIMM_VENV)/bin/python -m pytest tests/models/test_timm.py $(ARGS)
+
+lint: $(VENV)/has-test $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src
+	$(BIN)/lint-imports
+
+format: $(VENV)/has-lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+clean:
+	rm -rf $(VENV) $(TIMM_VENV)
+
+$(VENV)/bin/pip $(TIMM_VENV)/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "depthguard needs Python 3.11 or newer: name one, as in make demo PYTHON=python3.11")'
+	$(PYTHON) -m venv $(@:/bin/pip=)
+
+# has-NAME marks that the package is installed with its extra NAME.
+$(VENV)/has-%: pyproject.toml constraints.txt | $(VENV)/bin/pip
+	@echo "Installing depthguard[$*] into $(VENV). The first time takes a few minutes."
+	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable '.[$*]'
+	@touch $@
+
+$(TIMM_VENV)/ready: pyproject.toml constraints.txt | $(TIMM_VENV)/bin/pip
+	grep -v '^torch==' constraints.txt > $(TIMM_VENV)/constraints.txt
+	$(TIMM_VENV)/bin/python $(INSTALL) --constraint $(TIMM_VENV)/constraints.txt \
+		torch==2.14.1 torchvision==0.29.1 timm pytest hypothesis --editable .
+	@touch $@
