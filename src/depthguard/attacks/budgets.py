@@ -30,6 +30,8 @@ def round_within(x: Tensor, candidate: Tensor, norm: float, eps: float | Tensor)
         limit = (per_row(eps, x) * 255 + 1e-3).floor()
         return from_levels(origin + delta.round().clamp(-limit, limit))
     allowed = torch.minimum(size(delta, norm) * 1.001, per_row(eps, x).flatten() * 255)
+    whole = delta.round()
+    ready = (size(delta - whole, INF) < 1e-2) & (size(whole, norm) <= allowed)  # an 8-bit image already
     # Equal values, as in a sign pattern, would all round at once. A faint ramp lets them go in turn.
     delta = delta * torch.linspace(1, 1.02, delta[0].numel(), device=x.device).view_as(delta[0])
     low, high = torch.full_like(allowed, -3), torch.full_like(allowed, 5)  # log2 of the scale
@@ -40,7 +42,7 @@ def round_within(x: Tensor, candidate: Tensor, norm: float, eps: float | Tensor)
         fits = size(trial - origin, norm) <= allowed
         low, high = torch.where(fits, middle, low), torch.where(fits, high, middle)
         best = torch.where(per_row(fits, x), trial, best)
-    return from_levels(best)
+    return from_levels(torch.where(per_row(ready, x), origin + whole, best))
 
 
 def round_outwards(problem: Problem, candidate: Tensor, steps: int = 24) -> Tensor:

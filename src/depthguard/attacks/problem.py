@@ -7,7 +7,7 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from depthguard.models.classifier import input_gradient
+from depthguard.models.classifier import Classifier, input_gradient
 from depthguard.numerics.noise import Noise
 from depthguard.specs import POSITIVE
 
@@ -27,12 +27,26 @@ class Problem:
     y: Tensor
     noise: Noise
     discrete: bool  # whether the result will be rounded to 8 bits
+    target: Tensor | None = None  # the class that each row must get, if not just any other
+    confidence: float = 0.0  # the lead, in logits, that the wrong class must have
 
     def __getitem__(self, rows: Tensor | slice) -> "Problem":
-        return replace(self, x=self.x[rows], y=self.y[rows], noise=self.noise[rows])
+        target = None if self.target is None else self.target[rows]
+        return replace(self, x=self.x[rows], y=self.y[rows], noise=self.noise[rows], target=target)
+
+    @property
+    def batch_size(self) -> int:
+        """How many images the model should be shown at once."""
+        known = isinstance(self.model, Classifier) and self.model.profile(self.x.shape[1:])
+        return known.batch_size if known else len(self.x)
+
+    def shortfall(self, logits: Tensor) -> Tensor:
+        """How far the logits are from the goal; negative once it is met."""
+        lead = margin(logits, self.y) if self.target is None else -margin(logits, self.target)
+        return lead + self.confidence
 
     def fools(self, candidate: Tensor) -> Tensor:
-        return margin(self.model(candidate), self.y) < -CLEARANCE
+        return self.shortfall(self.model(candidate)) < -CLEARANCE
 
     def ascent(self, candidate: Tensor) -> tuple[Tensor, Tensor]:
         """The gradient of the loss at ``candidate``, and which rows already fool the model."""

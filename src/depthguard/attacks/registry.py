@@ -8,8 +8,15 @@ from typing import Any, Literal
 from torch import Tensor
 
 from depthguard import specs
+from depthguard.attacks.brendel_bethge import brendel_bethge
+from depthguard.attacks.cw import cw
 from depthguard.attacks.deepfool import deepfool
+from depthguard.attacks.diverse import diverse
+from depthguard.attacks.hopskipjump import hopskipjump
 from depthguard.attacks.pgd import bim, fgsm, pgd
+from depthguard.attacks.spatial import spatial
+from depthguard.attacks.square import square
+from depthguard.attacks.transfer import second_model_digest, transfer
 from depthguard.errors import DepthguardError
 from depthguard.models.preprocessing import Shape
 from depthguard.numerics.norms import INF
@@ -24,6 +31,8 @@ class Method:
     # free: is bounded by something other than a norm.
     kind: Literal["budget", "minimal", "free"]
     norms: tuple[float, ...] = ()
+    # For an attack that reads files: a digest of what its options point to.
+    digest: Callable[[dict[str, Any]], str] | None = None
 
 
 ATTACKS = {
@@ -31,6 +40,13 @@ ATTACKS = {
     "bim": Method(bim, "iterated", "budget", (1, 2, INF)),
     "pgd": Method(pgd, "iterated", "budget", (1, 2, INF)),
     "deepfool": Method(deepfool, "minimal", "minimal", (2, INF)),
+    "cw": Method(cw, "minimal", "minimal", (2, INF)),
+    "brendel-bethge": Method(brendel_bethge, "minimal", "minimal", (2, INF)),
+    "square": Method(square, "query", "budget", (2, INF)),
+    "hopskipjump": Method(hopskipjump, "query", "minimal", (2, INF)),
+    "spatial": Method(spatial, "spatial", "free"),
+    "diverse": Method(diverse, "diverse", "budget", (1, 2, INF)),
+    "transfer": Method(transfer, "transfer", "budget", (1, 2, INF), second_model_digest),
 }
 
 
@@ -45,6 +61,8 @@ class Attack:
     @classmethod
     def parse(cls, spec: str) -> "Attack":
         name, given = specs.split(spec)
+        if name == "adaptive":
+            raise DepthguardError("the adaptive attack aims at one guard: it needs --against GUARD")
         method = specs.lookup(name, ATTACKS, "attack")
         attack = cls(name, method, specs.bind(name, given, method.function))
         if attack.norm is not None and attack.norm not in method.norms:
@@ -64,6 +82,13 @@ class Attack:
     @property
     def eps(self) -> float | None:
         return self.options.get("eps")
+
+    @property
+    def canonical(self) -> str:
+        """A cache key: the same for every spelling of a spec, and different if a file behind it changes."""
+        options = self.options | {"digest": self.method.digest and self.method.digest(self.options)}
+        given = sorted((key, value) for key, value in options.items() if value is not None)
+        return self.name + ":" + ",".join(f"{key}={value}" for key, value in given)
 
     def with_options(self, **options: Any) -> "Attack":
         return replace(self, options=self.options | options)

@@ -12,6 +12,7 @@ from depthguard.atomic import replacing
 from depthguard.attacks.budgets import round_outwards, round_within, whole_levels, within
 from depthguard.attacks.problem import Problem
 from depthguard.attacks.registry import Attack
+from depthguard.attacks.targets import aimed
 from depthguard.data.arrays import to_uint8
 from depthguard.data.imageset import ImageSet
 from depthguard.data.opening import open_images, with_labels
@@ -27,7 +28,7 @@ class Attacked:
 
     x: np.ndarray
     y: np.ndarray  # the original label
-    success: np.ndarray  # the model had the image right, and now has it wrong
+    success: np.ndarray  # the model had the image right, and now has it wrong, as the target if there is one
     source: np.ndarray  # the clean image's identity, which keeps splits honest
 
     @classmethod
@@ -73,12 +74,13 @@ def attack_batch(
     with classifier.in_use():
         result = to_8_bit(x) if discrete else x.clone()
         right = classifier(result).argmax(1) == y
-        if right.any():
-            clean = result[right]
-            result[right] = _solve(
-                Problem(classifier, clean, y[right], Noise.of(clean, seed), discrete), attack
-            )
-        return result, right & (classifier(result).argmax(1) != y)
+        problem = Problem(classifier, result, y, Noise.of(result, seed), discrete)
+        problem = aimed(problem, attack.options.get("target"), attack.options.get("confidence", 0.0))
+        rows = right if problem.target is None else right & (problem.target != y)
+        if rows.any():
+            result[rows] = _solve(problem[rows], attack)
+        label = classifier(result).argmax(1)
+        return result, rows & (label != y if problem.target is None else label == problem.target)
 
 
 def _solve(problem: Problem, attack: Attack) -> Tensor:

@@ -1,0 +1,44 @@
+"""Finding the decision boundary from the model's answers alone."""
+
+import torch
+from torch import Tensor
+
+from depthguard.attacks.problem import Problem
+from depthguard.numerics.norms import INF, per_row, size
+
+_TRIES = 100
+
+
+def to_boundary(problem: Problem, fooling: Tensor, norm: float, halvings: int) -> Tensor:
+    """Bisect from an image that fools the model towards the clean one, and stay on the fooling side."""
+    x, delta = problem.x, fooling - problem.x
+    reach = per_row(size(delta, INF), x)
+    low, high = torch.zeros_like(reach), torch.ones_like(reach)
+    for _ in range(halvings):
+        middle = (low + high) / 2
+        shorter = delta.clamp(-middle * reach, middle * reach) if norm == INF else middle * delta
+        trial = (x + shorter).clamp(0, 1)
+        works = per_row(problem.fools(trial), x)
+        low, high = torch.where(works, low, middle), torch.where(works, middle, high)
+        fooling = torch.where(works, trial, fooling)
+    return fooling
+
+
+def random_start(problem: Problem) -> tuple[Tensor, Tensor]:
+    """Any image that fools the model, however far away, and the rows for which one was found.
+
+    A model tends to give all fine noise one class, so the tries run through coarser noise as well.
+    """
+    result = problem.x.clone()
+    found = torch.zeros_like(problem.y, dtype=torch.bool)
+    channels, height, width = result.shape[1:]
+    for attempt in range(_TRIES):
+        rows = (~found).nonzero()[:, 0]
+        if not len(rows):
+            break
+        part, grain = problem[rows], 2 ** (attempt % max(height, width).bit_length())
+        coarse = part.noise.uniform((channels, -(-height // grain), -(-width // grain)), "start", attempt)
+        trial = coarse.repeat_interleave(grain, 2).repeat_interleave(grain, 3)[..., :height, :width]
+        found[rows] = works = part.fools(trial)
+        result[rows] = torch.where(per_row(works, trial), trial, part.x)
+    return result, found

@@ -1,0 +1,117 @@
+"""Carlini and Wagner (2017): the smallest change that makes f(x) = margin + confidence negative.
+
+L2 minimises ‖δ‖² + c × max(f, 0) with Adam, and searches for the smallest c that works. L∞ minimises f with
+every pixel held within τ, and shrinks τ whenever it succeeds. Pixels are clipped to [0, 1], since the
+paper's tanh cannot move those that are already black or white. The first c, the first τ and the step size
+come from each image's linearised distance, so a few short searches are enough at any scale.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from depthguard.attacks.boundary import to_boundary
+from depthguard.attacks.budgets import within
+from depthguard.attacks.problem import CLEARANCE, Budget, Problem
+from depthguard.attacks.targets import Target, aimed
+from depthguard.models.classifier import input_gradient
+from depthguard.numerics.norms import INF, TINY, dual, per_row, size
+from depthguard.specs import Count, NonNegative, Norm
+
+_RATE = {2: 0.3, INF: 0.5}  # Adam's first step, as a share of the typical change of a pixel
+
+
+def cw(
+    problem: Problem,
+    *,
+    norm: Norm = 2.0,
+    eps: Budget | None = None,
+    steps: Count = 30,
+    searches: Count = 4,
+    confidence: NonNegative = 0.0,
+    target: Target | None = None,
+) -> Tensor:
+    """Each of ``searches`` takes ``steps``. An image on which they all fail comes back as it was."""
+    problem = aimed(problem, target, confidence)
+    best = _Best(problem, norm)
+    shortfall, slope = best.visit(problem.x)
+    steepness = size(slope, dual(norm)).clamp_min(1e-12)
+    guess = ((shortfall.clamp_min(0) + CLEARANCE) / steepness).clamp_max(slope[0].numel() ** (1 / norm))
+    if norm == INF:
+        _shrink_box(problem, best, guess, steps, searches)
+    else:
+        # On a linear model, the smallest c that works is 2 × distance / steepness.
+        _search_weight(problem, best, guess, 4 * guess / steepness, steps, searches)
+    return to_boundary(problem, best.image, norm, 10)
+
+
+class _Best:
+    """The nearest fooling image that each row has visited."""
+
+    def __init__(self, problem: Problem, norm: float) -> None:
+        self.problem, self.norm, self.image = problem, norm, problem.x
+        self.distance = torch.full((len(problem.x),), torch.inf, device=problem.x.device)
+
+    def visit(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        """f at ``image``, and its gradient."""
+        probe = image.detach().requires_grad_()
+        value = self.problem.shortfall(self.problem.model(probe)) + CLEARANCE
+        distance = size(image - self.problem.x, self.norm)
+        nearer = (value < 0) & (distance < self.distance)
+        self.image = torch.where(per_row(nearer, image), image, self.image)
+        self.distance = torch.where(nearer, distance, self.distance)
+        return value.detach(), input_gradient(value, probe)
+
+
+class _Adam:
+    """Adam's direction. torch's own optimiser cannot take a step size for each row."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.mean, self.square, self.count = torch.zeros_like(like), torch.zeros_like(like), 0
+
+    def __call__(self, gradient: Tensor) -> Tensor:
+        self.count += 1
+        self.mean.lerp_(gradient, 0.3)
+        self.square.lerp_(gradient.square(), 0.01)
+        spread = (self.square / (1 - 0.99**self.count)).sqrt()
+        # Without a floor, pixels whose gradient is only rounding error would take full steps.
+        floor = 1e-2 * spread.mean((1, 2, 3), keepdim=True) + TINY
+        return self.mean / (1 - 0.7**self.count) / (spread + floor)
+
+
+def _search_weight(
+    problem: Problem, best: _Best, guess: Tensor, weight: Tensor, steps: int, searches: int
+) -> None:
+    x = current = problem.x
+    low, high = torch.zeros_like(weight), torch.full_like(weight, torch.inf)
+    for _ in range(searches):
+        adam, worked = _Adam(x), torch.zeros_like(problem.y, dtype=torch.bool)
+        guess = torch.where(best.distance.isfinite(), best.distance, guess)
+        rate = per_row(_RATE[2] * guess / math.sqrt(x[0].numel()), x)
+        for step in range(steps):
+            value, slope = best.visit(current)
+            worked |= value < 0
+            gradient = 2 * (current - x) + per_row(weight * (value >= 0), x) * slope
+            current = (current - rate * _fade(step, steps) * adam(gradient)).clamp(0, 1)
+        low, high = torch.where(worked, low, weight), torch.where(worked, weight, high)
+        weight = torch.where(high.isfinite(), (low + high) / 2, (10 * weight).clamp_max(1e12))
+        guess = 3 * guess
+
+
+def _shrink_box(problem: Problem, best: _Best, bound: Tensor, steps: int, searches: int) -> None:
+    x = current = problem.x
+    for search in range(searches):
+        adam = _Adam(x)
+        for step in range(steps):
+            value, slope = best.visit(current)
+            change = 0.1 * _fade(search * steps + step, searches * steps)
+            wider = torch.where(best.distance.isfinite(), bound * (1 + change), bound * 1.2)
+            bound = torch.where(value < 0, bound * (1 - change), wider.minimum(best.distance)).clamp_max(1)
+            rate = per_row(_RATE[INF] * _fade(step, steps) * bound, x)
+            current = within(x, current - rate * adam(slope), INF, bound)
+
+
+def _fade(step: int, steps: int) -> float:
+    """From 1 down to nearly 0, along a cosine."""
+    return 0.01 + 0.99 * (1 + math.cos(math.pi * step / steps)) / 2

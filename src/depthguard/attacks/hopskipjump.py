@@ -1,0 +1,74 @@
+"""HopSkipJump (Chen, Jordan and Wainwright 2020): a minimal attack that sees only the model's decisions.
+
+On the boundary, the mean of random directions, each signed by whether it fools the model, points along the
+boundary's normal. Each iteration steps that way, and bisects back towards the clean image.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from depthguard.attacks.boundary import random_start, to_boundary
+from depthguard.attacks.problem import Budget, Problem
+from depthguard.numerics.noise import Noise
+from depthguard.numerics.norms import direction, per_row, size
+from depthguard.specs import Count, Norm
+
+_PROBE = 0.1  # the length of a probe, as a share of the perturbation's
+_BACKOFFS = 10
+
+
+def hopskipjump(
+    problem: Problem, *, norm: Norm = 2.0, eps: Budget | None = None, steps: Count = 30, queries: Count = 100
+) -> Tensor:
+    """``queries`` go into each step's estimate of the normal. An image with no start comes back as it was."""
+    result, found = random_start(problem)
+    if found.any():
+        result[found] = _walk(problem[found], result[found], norm, steps, queries)
+    return result
+
+
+def _walk(problem: Problem, start: Tensor, norm: float, steps: int, queries: int) -> Tensor:
+    x = problem.x
+    # A probe crosses the boundary by about 1/√d of its length, so the bisection must be finer than that.
+    halvings = math.ceil(math.log2(math.sqrt(x[0].numel()) / _PROBE)) + 2
+    best = current = to_boundary(problem, start, norm, halvings + 4)
+    for step in range(steps):
+        normal = _estimate_normal(problem, current, queries, step)
+        length = size(current - x, norm) / math.sqrt(step + 1)
+        ahead = _hop(problem, current, per_row(length, x) * direction(normal, norm))
+        current = to_boundary(problem, ahead, norm, halvings)
+        best = torch.where(per_row(size(current - x, norm) < size(best - x, norm), x), current, best)
+    return best
+
+
+def _estimate_normal(problem: Problem, current: Tensor, queries: int, step: int) -> Tensor:
+    """The probes of all the images share batches, and only their sums are kept."""
+    count, shape, device = len(current), current.shape[1:], current.device
+    # Uniform noise in ±1 has a variance of 1/3.
+    reach = per_row(_PROBE * size(current - problem.x, 2) * math.sqrt(3 / shape.numel()), current)
+    signed, plain, votes = torch.zeros_like(current), torch.zeros_like(current), torch.zeros_like(reach)
+    for group in torch.arange(queries, device=device).split(max(problem.batch_size // count, 1)):
+        # A stream for each probe, so that the grouping does not change the draws.
+        noise = Noise((group[:, None] + problem.noise.seeds).flatten())
+        offsets = 2 * noise.uniform(shape, "probe", step).view(-1, *current.shape) - 1
+        probes = (current + reach * offsets).clamp(0, 1)
+        fooled = problem[torch.arange(count, device=device).repeat(len(group))].fools(probes.flatten(0, 1))
+        signs, moves = torch.where(fooled, 1.0, -1.0).view(-1, *reach.shape), probes - current
+        signed, plain, votes = signed + (signs * moves).sum(0), plain + moves.sum(0), votes + signs.sum(0)
+    # Taking off the mean vote lowers the variance, but would leave nothing of a unanimous one.
+    return signed - torch.where(votes.abs() < queries, votes / queries, 0) * plain
+
+
+def _hop(problem: Problem, current: Tensor, move: Tensor) -> Tensor:
+    """The longest of ``move``, its half, its quarter and so on that still fools the model."""
+    result, rows = current.clone(), torch.arange(len(current), device=current.device)
+    for backoff in range(_BACKOFFS):
+        trial = (current[rows] + move[rows] / 2**backoff).clamp(0, 1)
+        works = problem[rows].fools(trial)
+        result[rows] = torch.where(per_row(works, trial), trial, result[rows])
+        rows = rows[~works]
+        if not len(rows):
+            break
+    return result

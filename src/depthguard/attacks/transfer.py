@@ -1,0 +1,96 @@
+"""A transfer attack: `diverse`, run on a second model. The victim is never asked anything."""
+
+import hashlib
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Annotated, Any
+
+from torch import Tensor
+
+from depthguard.attacks.diverse import diverse
+from depthguard.attacks.problem import Budget, Problem
+from depthguard.errors import DepthguardError
+from depthguard.models.classifier import Classifier
+from depthguard.models.fingerprint import fingerprint
+from depthguard.models.preprocessing import channel_values
+from depthguard.models.sources import load_classifier
+from depthguard.numerics.norms import INF
+from depthguard.specs import Count, Index, Norm, Reader, Share, number
+
+Channels = Annotated[
+    tuple[float, ...],
+    Reader("numbers joined by +, such as 0.5+0.5+0.5", lambda text: tuple(map(number, text.split("+")))),
+]
+
+
+def transfer(
+    problem: Problem,
+    *,
+    model: str,
+    weights: str | None = None,
+    mean: Channels | None = None,
+    std: Channels | None = None,
+    norm: Norm = INF,
+    eps: Budget | None = None,
+    steps: Count = 20,
+    momentum: Share = 0.9,
+    shift: Index | None = None,
+    flip: bool = True,
+) -> Tensor:
+    """``model`` and ``weights`` are as on the command line.
+
+    Without ``mean`` and ``std``, the second model takes the victim's, unless its source brings its own.
+    """
+    second, victim, shape = _second_model(model, weights), problem.model, problem.x.shape[1:]
+    assert isinstance(victim, Classifier)
+    if (mean is None) != (std is None):
+        raise DepthguardError("transfer: only one of mean and std was given: give both, or neither")
+    if mean is None:
+        usual = second.preprocessing if second.preprocessing.mean else victim.preprocessing
+        mean, std = usual.mean, usual.std
+    # Other specs share the loaded model, so this one's normalisation goes on a wrapper of its own.
+    second = Classifier(second.model.to(problem.x.device), channel_values(mean, "mean"), std)
+    try:
+        ours, theirs = second.profile(shape).n_classes, victim.profile(shape).n_classes
+    except DepthguardError as error:
+        raise DepthguardError(f"transfer, with {model}: {error}") from error
+    if ours != theirs:
+        raise DepthguardError(
+            f"transfer: {model} has {ours} classes and the victim {theirs}: give a model for the same task"
+        )
+    with second.in_use():
+        surrogate = replace(problem, model=second)
+        return diverse(surrogate, norm=norm, eps=eps, steps=steps, momentum=momentum, shift=shift, flip=flip)
+
+
+def second_model_digest(options: dict[str, Any]) -> str:
+    """Changes with the second model's weights, wherever they come from, and with its source file."""
+    source = options["model"]
+    digest = hashlib.sha256(fingerprint(_second_model(source, options["weights"]).model).encode())
+    for path in _files(source, None):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _second_model(source: str, weights: str | None) -> Classifier:
+    stamps = [
+        (path.resolve(), path.stat().st_mtime_ns, path.stat().st_size) for path in _files(source, weights)
+    ]
+    return _load(source, weights, tuple(stamps))
+
+
+@lru_cache(maxsize=2)
+def _load(source: str, weights: str | None, stamps: tuple[object, ...]) -> Classifier:
+    """``stamps`` makes a file that has been rewritten miss the cache."""
+    try:
+        return load_classifier(source, None if weights is None else Path(weights).expanduser())
+    except DepthguardError as error:
+        message = str(error).replace("--weights", "weights=").replace("--model", "model=")
+        raise DepthguardError(f"transfer: {message}") from error
+
+
+def _files(source: str, weights: str | None) -> list[Path]:
+    code = source.rpartition(":")[0]
+    paths = [Path(name).expanduser() for name in (code if code.endswith(".py") else None, weights) if name]
+    return [path for path in paths if path.is_file()]
