@@ -1,0 +1,109 @@
+"""The two questions asked of a defence: is there an evasion within a budget, and how small can one be?
+
+An evasion is an 8-bit image that gets a wrong label and no flag.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from depthguard.evaluation.adaptive.blackbox import adaptive_square
+from depthguard.evaluation.adaptive.defence import Defence
+from depthguard.evaluation.adaptive.found import Found
+from depthguard.evaluation.adaptive.whitebox import LEVEL, Attempt, descend
+from depthguard.guard.guard import Guard
+from depthguard.numerics.norms import INF, to_8_bit
+
+# The attempts of a round run side by side, on the images that earlier rounds left.
+Rounds = Sequence[Sequence[Attempt]]
+QUICK: Rounds = ((Attempt(),),)
+THOROUGH: Rounds = (*QUICK, (Attempt("selective"), Attempt("orthogonal"), Attempt(rival=1), Attempt(rival=2)))
+
+QUERIES_PER_STEP = 10  # what the black-box attack may spend in place of one gradient step
+
+
+def evade(
+    guard: Guard,
+    x: Tensor,
+    y: Tensor,
+    *,
+    norm: float = INF,
+    eps: float | Tensor,
+    steps: int = 100,
+    seed: int = 0,
+    rounds: Rounds = THOROUGH,
+) -> tuple[Tensor, Tensor]:
+    """Attack the float N×C×H×W images ``x``, whose labels are ``y``, within one budget or one for each.
+
+    Returns 8-bit images, and which of them the guard itself labels wrongly and does not flag.
+    """
+    with guard.classifier.in_use():
+        x, y = on_device(guard, x, y)
+        images = search(Defence.of(guard), x, y, rounds, norm=norm, eps=eps, steps=steps, seed=seed).images
+        return images, judge(guard, images, y)
+
+
+def smallest_evasion(
+    guard: Guard,
+    x: Tensor,
+    y: Tensor,
+    *,
+    norm: float = INF,
+    eps: float | Tensor,
+    steps: int = 100,
+    seed: int = 0,
+    rounds: Rounds = THOROUGH,
+    bare: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The smallest evasions found within ``eps``, and their sizes: infinite where there is none.
+
+    ``bare`` runs the same attack against the model alone.
+    """
+    with guard.classifier.in_use():
+        x, y = on_device(guard, x, y)
+        defence = Defence.of(guard).bare if bare else Defence.of(guard)
+        found = search(defence, x, y, rounds, norm=norm, eps=eps, steps=steps, seed=seed, down_to=LEVEL)
+        return found.images, found.size
+
+
+def search(
+    defence: Defence,
+    x: Tensor,
+    y: Tensor,
+    rounds: Rounds,
+    *,
+    norm: float,
+    eps: float | Tensor,
+    steps: int,
+    seed: int,
+    down_to: float | Tensor | None = None,
+    found: Found | None = None,
+) -> Found:
+    """Run every attack that applies, starting from what was ``found`` before.
+
+    An image is done at its first evasion within ``eps`` or, if that is given, within ``down_to``.
+    """
+    found = Found.nothing(x) if found is None else found
+    budget = torch.as_tensor(eps).to(x).expand(len(x))
+    enough = None if down_to is None else torch.as_tensor(down_to).to(x).expand(len(x))
+    for attempts in rounds:
+        descend(defence, x, y, found, attempts, norm=norm, eps=budget, steps=steps, seed=seed, down_to=enough)
+    if not defence.differentiable and len(left := (~found.within(budget)).nonzero()[:, 0]):
+        queries = QUERIES_PER_STEP * steps
+        tries = adaptive_square(
+            defence, x[left], y[left], norm=norm, eps=budget[left], steps=queries, seed=seed
+        )
+        found.test(defence, x, y, left, tries, norm)
+    return found
+
+
+def judge(guard: Guard, images: Tensor, y: Tensor) -> Tensor:
+    """Which images get a wrong label and no flag, by the guard's public check."""
+    verdicts = guard.check(images)
+    return torch.from_numpy((verdicts.label != y.cpu().numpy()) & ~verdicts.flagged).to(y.device)
+
+
+def on_device(guard: Guard, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    device = guard.classifier.device
+    return to_8_bit(x.detach().to(device)), y.to(device, copy=True)
