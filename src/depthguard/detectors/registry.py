@@ -5,11 +5,27 @@ from typing import Any
 from depthguard import specs
 from depthguard.detectors.attackdist import AttackDist
 from depthguard.detectors.base import Detector
+from depthguard.detectors.baselines.jtla import Jtla
+from depthguard.detectors.baselines.kd import KernelDensity
+from depthguard.detectors.baselines.kd_bu import KdBu
+from depthguard.detectors.baselines.lid import Lid
+from depthguard.detectors.baselines.mahalanobis import Mahalanobis
+from depthguard.detectors.baselines.mc_dropout import McDropout
+from depthguard.detectors.baselines.nss import Nss
+from depthguard.detectors.baselines.softmax import Softmax
 from depthguard.detectors.hamper import Hamper
 
 DETECTORS: dict[str, type[Detector]] = {
     "hamper": Hamper,
     "attackdist": AttackDist,
+    "softmax": Softmax,
+    "kd": KernelDensity,
+    "mc-dropout": McDropout,
+    "kd-bu": KdBu,
+    "lid": Lid,
+    "mahalanobis": Mahalanobis,
+    "nss": Nss,
+    "jtla": Jtla,
 }
 
 

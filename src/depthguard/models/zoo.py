@@ -24,6 +24,19 @@ class LeNet5(nn.Sequential):
         self.linear = nn.Linear(80, n_classes)
 
 
+class ConvNet(nn.Sequential):
+    """Carlini and Wagner's network for CIFAR-10, with the widths of AttackDist's Table 3."""
+
+    def __init__(self, n_classes: int = 10) -> None:
+        super().__init__()
+        for name, inputs, width in (("block1", 3, 64), ("block2", 64, 128)):
+            first, second = nn.Conv2d(inputs, width, 3), nn.Conv2d(width, width, 3)
+            self.add_module(name, nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), nn.MaxPool2d(2)))
+        self.hidden1 = nn.Sequential(nn.Flatten(), nn.Linear(3200, 128), nn.ReLU(), nn.Dropout(0.5))
+        self.hidden2 = nn.Sequential(nn.Linear(128, 128), nn.ReLU())
+        self.linear = nn.Linear(128, n_classes)
+
+
 class BasicBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int, projection: bool) -> None:
         super().__init__()
@@ -86,6 +99,11 @@ def _resnet(blocks: int, state: State) -> nn.Module:
     return CifarResNet(blocks, _n_classes(state), projection=projection, head=head)
 
 
+def _resnet18(state: State) -> nn.Module:
+    head = "fc" if "fc.bias" in state else "linear"
+    return CifarResNet(2, _n_classes(state), (64, 128, 256, 512), projection=True, head=head)
+
+
 @dataclass(frozen=True)
 class Entry:
     build: Callable[[State], nn.Module]
@@ -94,8 +112,11 @@ class Entry:
 
 ZOO = {
     "lenet5": Entry(lambda state: LeNet5(_n_classes(state)), (1, 28, 28)),
+    "convnet": Entry(lambda state: ConvNet(_n_classes(state)), (3, 32, 32)),
+    "resnet18": Entry(_resnet18, (3, 32, 32)),
     "resnet20": Entry(partial(_resnet, 3), (3, 32, 32)),
     "resnet32": Entry(partial(_resnet, 5), (3, 32, 32)),
     "resnet44": Entry(partial(_resnet, 7), (3, 32, 32)),
     "resnet56": Entry(partial(_resnet, 9), (3, 32, 32)),
+    "resnet110": Entry(partial(_resnet, 18), (3, 32, 32)),
 }

@@ -1,0 +1,1 @@
+"""The detectors that the HAMPER and AttackDist papers compare themselves with."""

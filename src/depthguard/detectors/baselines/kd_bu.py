@@ -1,0 +1,58 @@
+"""Kernel density and Bayesian uncertainty (Feinman et al. 2017): a logistic regression on both."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from depthguard.detectors.base import Task
+from depthguard.detectors.baselines.kd import KernelDensity
+from depthguard.detectors.baselines.mc_dropout import McDropout, Passes, Rate
+from depthguard.detectors.baselines.supervision import Examples, Regressed
+from depthguard.models.classifier import Classifier
+from depthguard.specs import Names, Positive
+
+_MOST_EXAMPLES = 500
+_WIDENINGS = (1, 2, 4, 8, 16, 32)  # of the likeliest bandwidth
+
+
+@dataclass
+class KdBu(Regressed):
+    density: KernelDensity
+    dropout: McDropout
+
+    @classmethod
+    def fit(
+        cls,
+        task: Task,
+        *,
+        layer: str | None = None,
+        bandwidth: Positive | None = None,
+        passes: Passes = 50,
+        layers: Names | None = None,
+        rate: Rate | None = None,
+    ) -> Self:
+        density = KernelDensity.fit(task, layer=layer, bandwidth=bandwidth)
+        dropout = McDropout.fit(task, passes=passes, layers=layers, rate=rate)
+        bandwidths = [bandwidth] if bandwidth else [density.bandwidth * factor for factor in _WIDENINGS]
+
+        def versions(x: Tensor) -> Tensor:
+            surprises = density.surprises(task.classifier, x, bandwidths)[1]
+            uncertainty = dropout.uncertainty(task.classifier, x)
+            return torch.stack([surprises, uncertainty[:, None].expand_as(surprises)], 2)
+
+        best, combination = Examples.with_noise(task, _MOST_EXAMPLES).regress(versions, task)
+        density.bandwidth = bandwidths[best]
+        return cls(combination, density, dropout)
+
+    @property
+    def names(self) -> list[str]:
+        return ["density", "uncertainty"]
+
+    def features(self, classifier: Classifier, x: Tensor) -> tuple[Tensor, Tensor]:
+        density = self.density.score(classifier, x)
+        return density.logits, torch.stack([density.score, self.dropout.uncertainty(classifier, x)], 1)
+
+    def describe(self) -> dict[str, Any]:
+        return self.density.describe() | self.dropout.describe() | super().describe()

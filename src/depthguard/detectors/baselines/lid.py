@@ -1,0 +1,73 @@
+"""Local intrinsic dimensionality (Ma et al. 2018): a logistic regression on −k / Σ log(rᵢ / rₖ) by layer.
+
+The rᵢ are the distances to the nearest of a fixed bank of reference images. The authors use the batch
+instead, which holds each query's clean twin.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
+
+import torch
+from torch import Tensor
+
+from depthguard.detectors.base import Task
+from depthguard.detectors.baselines.activations import Pooling, blocks_and_logits, collect, poolings
+from depthguard.detectors.baselines.supervision import Examples, Regressed
+from depthguard.errors import DepthguardError
+from depthguard.models.classifier import Classifier
+from depthguard.numerics.neighbours import Bank, intrinsic_dimensionality
+from depthguard.specs import Names, Reader
+
+Several = Annotated[int, Reader("a whole number from 2 up", int, lambda value: value >= 2)]
+
+_MOST_EXAMPLES = 2_000
+_MOST_VALUES = 16_384  # for each layer: a CIFAR ResNet's outputs stay whole
+
+
+@dataclass
+class LayerDimension:
+    pooling: Pooling
+    bank: Bank
+    k: int
+
+    def __call__(self, output: Tensor) -> Tensor:
+        return intrinsic_dimensionality(self.bank.squared_distances(self.pooling(output)), self.k)
+
+
+@dataclass
+class Lid(Regressed):
+    layers: dict[str, LayerDimension]
+
+    @classmethod
+    def fit(cls, task: Task, *, layers: Names | None = None, k: Several = 20, bank: Several = 100) -> Self:
+        if k > bank:
+            raise DepthguardError(f"lid: k={k} neighbours cannot come from bank={bank} images: lower k")
+        images, taps = (
+            task.reference[:bank],
+            poolings(task.profile.layers, layers, blocks_and_logits, _MOST_VALUES),
+        )
+        found = collect(images, task.classifier, taps, "Reading the reference")[1]
+        chosen = {
+            name: LayerDimension(taps[name], Bank.of(found[name]), min(k, len(images))) for name in taps
+        }
+        examples = Examples.with_noise(task, _MOST_EXAMPLES)
+        _, combination = examples.regress(lambda x: _dimensions(task.classifier, x, chosen)[1][:, None], task)
+        return cls(combination, chosen)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.layers)
+
+    def features(self, classifier: Classifier, x: Tensor) -> tuple[Tensor, Tensor]:
+        return _dimensions(classifier, x, self.layers)
+
+    def describe(self) -> dict[str, Any]:
+        first = next(iter(self.layers.values()))
+        return {"neighbours": first.k, "reference images": len(first.bank.points)} | super().describe()
+
+
+def _dimensions(
+    classifier: Classifier, x: Tensor, layers: dict[str, LayerDimension]
+) -> tuple[Tensor, Tensor]:
+    logits, found = classifier.run(x, layers)
+    return logits, torch.stack([found[name] for name in layers], 1)

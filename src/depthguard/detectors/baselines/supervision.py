@@ -1,0 +1,95 @@
+"""What the supervised baselines share: their examples, and a logistic regression over their features."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from depthguard.data.imageset import ImageSet
+from depthguard.detectors.base import Detector, Scored, Task
+from depthguard.detectors.mix import training_attacks
+from depthguard.models.classifier import Classifier
+from depthguard.numerics.noise import Noise
+from depthguard.numerics.norms import per_row, to_8_bit
+from depthguard.numerics.regression import Linear
+from depthguard.numerics.separators import logistic
+
+_USUAL_NOISE = 4 / 255  # for attacks whose clean images are not at hand
+
+
+@dataclass(frozen=True)
+class Examples:
+    negatives: Sequence[ImageSet]
+    attacked: ImageSet
+
+    @classmethod
+    def with_noise(cls, task: Task, most: int) -> "Examples":
+        """Up to ``most`` each of clean, noisy and attacked images."""
+        clean, attacked = task.clean[:most], sample(task, training_attacks(task), most)
+        return cls([clean, noisy(task, clean, attacked)], attacked)
+
+    def rows(self, function: Callable[[Tensor], Tensor], task: Task) -> tuple[Tensor, Tensor, Tensor]:
+        """``function`` of each image, whether the image is an attack, and its source."""
+        parts = [*self.negatives, self.attacked]
+        rows = torch.cat([part.map(function, task.classifier, "Measuring features") for part in parts])
+        positive = torch.arange(len(rows)) >= len(rows) - len(self.attacked)
+        return rows, positive, torch.cat([part.ids for part in parts])
+
+    def regress(self, versions: Callable[[Tensor], Tensor], task: Task) -> tuple[int, Linear]:
+        """The best of N × versions × features, and the regression on it."""
+        rows, positive, sources = self.rows(versions, task)
+        return logistic(rows.unbind(1), positive, sources)
+
+
+def sample(task: Task, attacked: ImageSet, most: int) -> ImageSet:
+    """A random part, since attacks arrive one kind after another."""
+    return attacked[torch.randperm(len(attacked), generator=task.rng("attacks"))[:most].sort().values]
+
+
+def noisy(task: Task, clean: ImageSet, attacked: ImageSet) -> ImageSet:
+    """``clean`` with Gaussian noise as large, in L2, as the attacks' perturbations, which take turns."""
+    known = ImageSet.join([task.clean, task.reference]) if len(task.reference) else task.clean
+    place = {source: row for row, source in enumerate(known.ids.tolist())}
+    origins = torch.tensor([place.get(source, -1) for source in attacked.ids.tolist()])
+    pairs = zip(attacked[origins >= 0].chunks(64), known[origins[origins >= 0]].chunks(64), strict=True)
+    sizes = [(after.load() - before.load()).square().mean((1, 2, 3)).sqrt() for after, before in pairs]
+    deviations = torch.cat(sizes) if sizes else torch.tensor([_USUAL_NOISE])
+
+    def read(rows: Tensor) -> Tensor:
+        x = clean[rows].load(task.classifier.device)
+        deviation = per_row(deviations[rows % len(deviations)], x)
+        return to_8_bit(x + deviation * Noise.of(x, task.key).normal(clean.shape, "negatives"))
+
+    return ImageSet(read, torch.arange(len(clean)), clean.shape, clean.labels, clean.sources)
+
+
+@dataclass
+class Regressed(Detector):
+    """A detector whose score is linear in a few named features."""
+
+    combination: Linear
+
+    uses_attacks = True
+
+    @property
+    @abstractmethod
+    def names(self) -> Sequence[str]: ...
+
+    @abstractmethod
+    def features(self, classifier: Classifier, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits, and N × names features."""
+
+    def score(self, classifier: Classifier, x: Tensor) -> Scored:
+        logits, features = self.features(classifier, x)
+        return Scored(logits, self.combination(features))
+
+    def explain(self, classifier: Classifier, x: Tensor) -> Scored:
+        logits, features = self.features(classifier, x)
+        terms = (features - self.combination.centre) * self.combination.weight
+        return Scored(logits, self.combination(features), dict(zip(self.names, terms.T, strict=True)))
+
+    def describe(self) -> dict[str, Any]:
+        return {"coefficients": dict(zip(self.names, self.combination.weight.tolist(), strict=True))}
