@@ -1,0 +1,177 @@
+"""Named lists of attacks. Each is a function of the images' shape and the number of classes."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from depthguard import specs
+from depthguard.attacks.registry import Attack, customary_budget
+from depthguard.errors import DepthguardError
+from depthguard.evaluation.findings import Finding
+from depthguard.models.preprocessing import Shape
+from depthguard.numerics.norms import INF
+
+
+def quick(shape: Shape, n_classes: int) -> list[str]:
+    """Every family that needs no second model, at the budgets that are usual for such images."""
+    if _like_digits(shape):
+        small, usual, shift, l2, l1 = 32, 64, 3, 3.0, 30.0
+    else:
+        small, usual, shift = (1, 4, 24) if _large(shape) else (2, 8, 8)
+        l2, l1 = customary_budget(2, shape), customary_budget(1, shape)
+    return [
+        *(f"fgsm:eps={levels}/255" for levels in (small, usual)),
+        *(f"pgd:eps={levels}/255,steps=10" for levels in (small, usual)),
+        f"pgd:norm=2,eps={l2:.3g},steps=10",
+        f"pgd:norm=1,eps={l1:.0f},steps=10",
+        "deepfool",
+        f"diverse:eps={usual}/255,steps=10",
+        f"square:eps={usual}/255,steps=200",
+        f"spatial:shift={shift}",
+    ]
+
+
+def hamper_paper(shape: Shape, n_classes: int) -> list[str]:
+    """Picot et al. 2023, §4.1, with fewer steps in the iterated attacks."""
+    linf = (0.0315, 0.0625, 0.125, 0.25, 0.3125, 0.5)
+    l1: tuple[float, ...] = (5, 10, 15, 20, 25, 30, 40)
+    l2: tuple[float, ...] = (0.125, 0.25, 0.3125, 0.5, 1, 1.5, 2)
+    if n_classes >= 100:
+        l1, l2 = (40, 500, 1000, 1500, 2000, 2500, 5000), (5, 10, 15, 20, 30, 40, 50)
+    return [
+        # Only the small budgets leave images that more steps can still win.
+        *(f"pgd:norm=1,eps={eps},steps={50 if eps <= 15 else 20}" for eps in l1),
+        *(f"pgd:norm=2,eps={eps},steps={50 if eps < 0.5 else 20}" for eps in l2),
+        "deepfool:steps=100",
+        "cw:norm=2",
+        "hopskipjump",
+        *(f"pgd:eps={eps},steps=20" for eps in linf),
+        *(f"bim:eps={eps},steps={min(round(320 * eps), 20)}" for eps in linf),
+        *(f"fgsm:eps={eps}" for eps in linf),
+        "cw:norm=inf,eps=0.3125",
+        "square:eps=0.125,steps=200",
+        "spatial:rotation=30,shift=8",
+    ]
+
+
+def attackdist_paper(shape: Shape, n_classes: int) -> list[str]:
+    """The AttackDist paper's Appendix B: MNIST's budgets for small grey images, and else CIFAR-10's."""
+    l2, linf = (3, 0.25) if _like_digits(shape) else (0.35, 0.015)
+    return [
+        *(f"{name}:norm=2,eps={l2}" for name in ("brendel-bethge", "cw", "deepfool")),
+        f"pgd:eps={linf},steps=40",
+        f"bim:eps={linf},steps=10",
+        f"fgsm:eps={linf}",
+    ]
+
+
+def hard(shape: Shape, n_classes: int) -> list[str]:
+    """The attacks that detectors miss most often."""
+    unit = 8 if _like_digits(shape) else 1
+    return [
+        f"fgsm:eps={2 * unit}/255",
+        f"diverse:eps={4 * unit}/255",
+        f"diverse:eps={8 * unit}/255",
+        f"transfer:eps={8 * unit}/255",
+        f"square:eps={8 * unit}/255",
+        "spatial",
+    ]
+
+
+@dataclass(frozen=True)
+class Suite:
+    attacks: Callable[[Shape, int], list[str]] = lambda shape, n_classes: []
+    # How many test images are attacked, and how many are negatives, unless the caller says.
+    attacked: int = 500
+    clean: int | None = None
+    note: Finding | None = None
+
+    def sizes(self, shape: Shape) -> tuple[int, int | None]:
+        """A suite that limits its clean images is meant to be quick, so it takes fewer large ones."""
+        if self.clean and _large(shape):
+            return self.attacked // 5, self.clean // 5
+        return self.attacked, self.clean
+
+
+_UNLIKE_THE_PAPER = Finding(
+    "ok",
+    "Where the suite departs from the paper",
+    "CW L2 and HopSkipJump are unbounded here, and seek the smallest change that works; the paper lists 0.01 "
+    "and 0.1 for them. BIM, PGD and CW take fewer steps. The spatial attack searches.",
+)
+
+SUITES = {
+    "quick": Suite(quick, 200, 2000),
+    "hamper-paper": Suite(hamper_paper, note=_UNLIKE_THE_PAPER),
+    "attackdist-paper": Suite(attackdist_paper),
+    "hard": Suite(hard),
+    "adaptive": Suite(attacked=200, clean=2000),
+    "none": Suite(),
+}
+
+
+@dataclass(frozen=True)
+class Planned:
+    name: str  # short, and unique within a run
+    spec: str
+    attack: Attack
+
+
+def plan(
+    suite: Suite, extra: Iterable[str], shape: Shape, n_classes: int
+) -> tuple[list[Planned], list[Finding]]:
+    """The suite's attacks and then the user's, once each, and a finding for each that cannot run."""
+    added = [Planned(spec, spec, _parse(spec, shape)) for spec in extra]
+    planned, findings = [], [suite.note] if suite.note else []
+    for spec in suite.attacks(shape, n_classes):
+        name = specs.split(spec)[0]
+        if name == "transfer":
+            if not any(item.attack.name == name for item in added):
+                fix = f"It needs a second model: add --attack {spec},model=SOURCE,weights=FILE."
+                findings.append(Finding("warning", "transfer was left out", fix))
+        elif name == "brendel-bethge" and find_spec("foolbox") is None:
+            fix = "It needs foolbox: install depthguard with its 'foolbox' extra."
+            findings.append(Finding("warning", "brendel-bethge was left out", fix))
+        else:
+            attack = _parse(spec, shape)
+            planned.append(Planned(_short_name(attack), spec, attack))
+    distinct: dict[str, Planned] = {}
+    for item in planned + added:
+        short = _short_name(item.attack)
+        taken = any(short == other.name for other in distinct.values())
+        distinct.setdefault(item.attack.canonical, item if taken else Planned(short, item.spec, item.attack))
+    return list(distinct.values()), findings
+
+
+def norm_name(norm: float | None) -> str:
+    return "no norm" if norm is None else "L∞" if norm == INF else f"L{norm:g}"
+
+
+def budget_text(norm: float | None, eps: float) -> str:
+    """An L∞ budget in levels, if it is a whole number of them."""
+    levels = eps * 255
+    return f"{round(levels)}/255" if norm == INF and abs(levels - round(levels)) < 1e-3 else f"{eps:.4g}"
+
+
+def _short_name(attack: Attack) -> str:
+    if attack.norm is None:
+        return attack.name
+    budget = "" if attack.eps is None else " " + budget_text(attack.norm, attack.eps)
+    return f"{attack.name} {norm_name(attack.norm)}{budget}"
+
+
+def _parse(spec: str, shape: Shape) -> Attack:
+    if specs.split(spec)[0] == "adaptive":
+        raise DepthguardError(
+            "adaptive is aimed at one guard: use --suite adaptive, or pass a file from `attack --against`"
+        )
+    return Attack.parse(spec).for_images(shape)
+
+
+def _like_digits(shape: Shape) -> bool:
+    return shape[0] == 1 and max(shape[1:]) <= 32
+
+
+def _large(shape: Shape) -> bool:
+    return math.prod(shape[1:]) > 100**2
