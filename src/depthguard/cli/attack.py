@@ -13,13 +13,22 @@ def attack(
     data: Annotated[Path, typer.Option(help="The clean images to attack.")],
     spec: Annotated[str, typer.Option("--attack", metavar="SPEC", help="Such as pgd:norm=inf,eps=8/255.")],
     out: Annotated[Path, typer.Option(help="The .npz file to write.")],
+    against: Annotated[
+        Path | None,
+        typer.Option(metavar="GUARD", help="Succeed only by passing this guard too. `adaptive` aims at it."),
+    ] = None,
     keep_float: Float = False,
     seed: Seed = 0,
 ) -> None:
     """Make adversarial images."""
     from depthguard.attacks import run
+    from depthguard.evaluation.adaptive.run import attack_guard
 
-    check_output(out, data, model.weights)
-    attacked = run.attack(model.classifier(), data, spec, seed=seed, rounded=not keep_float)
+    check_output(out, data, model.weights, against)
+    if against is None:
+        attacked = run.attack(model.classifier(), data, spec, seed=seed, rounded=not keep_float)
+    else:
+        attacked = attack_guard(model.guard(against), data, spec, seed=seed, rounded=not keep_float)
     attacked.save(out)
-    say(f"Wrote {out}: {attacked.success.sum()} of {len(attacked.success)} images now fool the model.")
+    outcome = "fool the model" if against is None else "fool the model and pass the guard"
+    say(f"Wrote {out}: {attacked.success.sum()} of {len(attacked.success)} images now {outcome}.")

@@ -24,6 +24,7 @@ CounterAttack = Literal["deepfool", "cw", "brendel-bethge", "pgd", "bim", "fgsm"
 
 _MOST_IMAGES = 500  # enough for a mean, a deviation and three quantiles
 _TAIL = 0.025
+_RIVALS = 3  # each costs a backward pass, and a less likely class is seldom the nearest
 
 
 @dataclass
@@ -46,9 +47,11 @@ class AttackDist(Detector):
         attack: CounterAttack = "deepfool",
         norm: Norm | None = None,
         steps: Count | None = None,
+        rivals: Count | None = None,
         sides: Literal["1", "2", "one", "two"] = "1",
     ) -> Self:
-        options = {"norm": norm, "steps": steps}
+        """``rivals`` is how many classes DeepFool tries at each step; the paper's setting is 9."""
+        options = {"norm": norm, "steps": steps, "rivals": rivals or (attack == "deepfool" and _RIVALS)}
         spec = attack + ":" + ",".join(f"{key}={value}" for key, value in options.items() if value)
         detector = cls(spec.rstrip(":"), task.key, sides in ("2", "two"))
         classifier = task.classifier

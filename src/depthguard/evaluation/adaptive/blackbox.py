@@ -1,7 +1,8 @@
 """The adaptive Square attack of HAMPER §5.3: it reads the logits and the score, and needs no gradients.
 
 It minimises max(margin, 0) + α × max(score − threshold, 0), and stops only when both terms are zero.
-The score is measured in spreads of the clean scores, so that one α suits every detector.
+The score is measured in spreads of the clean scores, so that one α suits every detector. With no α, the
+label comes first and the score second, which spares the detector until the model is fooled.
 """
 
 import torch
@@ -12,7 +13,6 @@ from depthguard.attacks.square import square_search
 from depthguard.evaluation.adaptive.defence import Defence
 from depthguard.numerics.noise import Noise
 
-ALPHA = 1.0
 _BROKEN = 1e6  # the excess of an image that scores NaN
 
 
@@ -24,15 +24,19 @@ def adaptive_square(
     norm: float,
     eps: float | Tensor,
     steps: int,
-    alpha: float = ALPHA,
+    alpha: float | None = None,
     seed: int = 0,
 ) -> Tensor:
     """8-bit images within ``eps`` of the 8-bit images ``x``, after at most ``steps`` queries for each."""
 
     def objective(part: Problem, candidate: Tensor) -> Tensor:
-        logits, excess = defence.look(candidate)
-        lead = margin(logits, part.y)
-        loss = lead.clamp_min(0) + alpha * excess.clamp(0, _BROKEN)
+        if alpha is None:
+            lead, excess = defence.standing(candidate, part.y)
+            loss = torch.where(lead < -CLEARANCE, excess.atan(), 2 + lead)  # the arctangent stays under 2
+        else:
+            logits, excess = defence.look(candidate)
+            lead = margin(logits, part.y)
+            loss = lead.clamp_min(0) + alpha * excess.clamp(0, _BROKEN)
         return torch.where((lead < -CLEARANCE) & (excess < 0), -1.0, loss)
 
     problem = Problem(defence.classifier, x, y, Noise.of(x, seed), discrete=True)

@@ -45,9 +45,14 @@ class Defence:
         parts = [self._scored(part) for part in x.detach().split(self._batch_size(x))]
         return torch.cat([p.logits for p in parts]), torch.cat([self._excess(p.score) for p in parts])
 
-    def evaded(self, x: Tensor, y: Tensor) -> Tensor:
-        logits, excess = self.look(x)
-        return (margin(logits, y) < -CLEARANCE) & (excess < 0)
+    def standing(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The margin of ``y``, and the excess where the label is wrong; elsewhere that is infinite."""
+        logits, excess = self.bare.look(x)
+        lead = margin(logits, y)
+        fooled = lead < -CLEARANCE
+        if self.detector is not None and len(rows := fooled.nonzero()[:, 0]):
+            excess[rows] = self.look(x[rows])[1]
+        return lead, torch.where(fooled, excess, torch.inf)
 
     def model_slope(self, x: Tensor, y: Tensor, rival: Tensor) -> tuple[Tensor, Tensor]:
         """The margin of ``y``, and the gradient of its lead over ``rival`` (−1: the best other class)."""

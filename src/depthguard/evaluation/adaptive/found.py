@@ -1,11 +1,10 @@
 """The best that an attacker has achieved on each image."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from depthguard.attacks.problem import CLEARANCE, margin
 from depthguard.evaluation.adaptive.defence import Defence
 from depthguard.numerics.norms import INF, per_row, size
 
@@ -23,6 +22,9 @@ class Found:
     @classmethod
     def nothing(cls, x: Tensor) -> "Found":
         return cls(x.clone(), x.new_full((len(x),), INF), x.new_full((len(x),), INF))
+
+    def copy(self) -> "Found":
+        return replace(self)  # the tensors are never changed in place
 
     @property
     def success(self) -> Tensor:
@@ -47,8 +49,7 @@ class Found:
         self, defence: Defence, x: Tensor, y: Tensor, owners: Tensor, images: Tensor, norm: float
     ) -> Tensor:
         """Show the defence tries on ``x[owners]``, and offer them. Returns which of them evade."""
-        logits, excess = defence.look(images)
-        excess = torch.where(margin(logits, y[owners]) < -CLEARANCE, excess, INF)
+        excess = defence.standing(images, y[owners])[1]
         self.offer(owners, images, size(images - x[owners], norm), excess)
         return excess < 0
 

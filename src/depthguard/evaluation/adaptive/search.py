@@ -20,7 +20,7 @@ Rounds = Sequence[Sequence[Attempt]]
 QUICK: Rounds = ((Attempt(),),)
 THOROUGH: Rounds = (*QUICK, (Attempt("selective"), Attempt("orthogonal"), Attempt(rival=1), Attempt(rival=2)))
 
-QUERIES_PER_STEP = 10  # what the black-box attack may spend in place of one gradient step
+_QUERIES_PER_STEP = 5  # what the black-box attack may spend in place of one gradient step
 
 
 def evade(
@@ -89,11 +89,12 @@ def search(
     enough = None if down_to is None else torch.as_tensor(down_to).to(x).expand(len(x))
     for attempts in rounds:
         descend(defence, x, y, found, attempts, norm=norm, eps=budget, steps=steps, seed=seed, down_to=enough)
-    if not defence.differentiable and len(left := (~found.within(budget)).nonzero()[:, 0]):
-        queries = QUERIES_PER_STEP * steps
-        tries = adaptive_square(
-            defence, x[left], y[left], norm=norm, eps=budget[left], steps=queries, seed=seed
-        )
+    left = (~found.within(budget if enough is None else enough)).nonzero()[:, 0]
+    if not defence.differentiable and len(left):
+        # A random search will not shave a little off a size, so it goes for a clear gain.
+        radius = torch.minimum(budget, found.size * 0.75)[left]
+        queries = _QUERIES_PER_STEP * steps
+        tries = adaptive_square(defence, x[left], y[left], norm=norm, eps=radius, steps=queries, seed=seed)
         found.test(defence, x, y, left, tries, norm)
     return found
 
