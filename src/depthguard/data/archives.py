@@ -1,7 +1,11 @@
 """``.npz`` and ``.npy`` files."""
 
 import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
@@ -9,20 +13,34 @@ from depthguard.errors import DepthguardError, first_line
 
 SUFFIXES = frozenset({".npz", ".npy"})
 
+_DAMAGE = (OSError, ValueError, EOFError, KeyError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error)
+
 
 def read_archive(path: Path) -> dict[str, np.ndarray]:
     """The images as ``x``, with whichever of ``y``, ``success`` and ``source`` the file holds."""
-    try:
-        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return {"x": loaded}
-        with loaded:
-            arrays = {key: loaded[key] for key in ("x", "y", "success", "source") if key in loaded}
-            held = ", ".join(loaded.files)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise DepthguardError(f"cannot read {path} as a NumPy file: {first_line(error)}") from error
-    if "x" not in arrays:
+    with reading(path), path.open("rb") as file:
+        if file.peek(2)[:2] != b"PK":
+            return {"x": np.lib.format.open_memmap(path, "r")}
+        with np.load(file, allow_pickle=False) as loaded:
+            require_images(path, loaded.files)
+            return {key: loaded[key] for key in ("x", "y", "success", "source") if key in loaded}
+
+
+def require_images(path: Path, held: Sequence[str]) -> None:
+    if "x" not in held:
         raise DepthguardError(
-            f"{path} has no array 'x' (it holds: {held}): save it as np.savez(x=..., y=...)"
+            f"{path} has no array 'x' (it holds: {', '.join(held)}): save it as np.savez(x=..., y=...)"
         )
-    return arrays
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn the many errors of a damaged file into one of ours."""
+    try:
+        yield
+    except DepthguardError:
+        raise
+    except _DAMAGE as error:
+        raise DepthguardError(
+            f"cannot read {path} as a NumPy file ({first_line(error)}): copy or save it again"
+        ) from error

@@ -1,5 +1,6 @@
 """Arrays of pixels and labels, checked and brought to one form: float32 N×C×H×W in [0, 1]."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from depthguard.data.resizing import resize
 from depthguard.errors import DepthguardError
-from depthguard.models.preprocessing import Preprocessing
+from depthguard.models.preprocessing import Preprocessing, Shape
 from depthguard.numerics.norms import from_levels
 
 _LAYOUTS = "give float N×C×H×W in [0, 1], or uint8 N×H×W×C"
@@ -18,37 +19,46 @@ _SLACK = 1e-3  # undoing a normalisation leaves values such as −3e-8
 def as_batch(images: Any, preprocessing: Preprocessing) -> Tensor:
     """The pixels that the model will see, on the device that they came from."""
     x = _as_tensor(images)
-    given = f"{str(x.dtype).removeprefix('torch.')} images of shape {'×'.join(map(str, x.shape))}"
-    if x.dtype != torch.uint8 and not x.is_floating_point():
-        raise DepthguardError(f"cannot read {given}: {_LAYOUTS}")
-    if x.dtype == torch.uint8 and x.ndim == 3 and x.shape[2] > 4:
-        x = x[..., None]
-    if x.ndim != 4 or 0 in x.shape[1:]:
-        raise DepthguardError(f"wrong shape, {given}: {_LAYOUTS}, with a batch axis even for one image")
+    shape = check_layout(x.shape, x.dtype, preprocessing)
     if x.dtype == torch.uint8:
-        x = x.permute(0, 3, 1, 2)
-    channels = preprocessing.channels
-    if x.shape[1] != channels and x.shape[1] > 4 >= min(x.shape[2:]):
+        x = from_levels((x[:, None] if x.ndim == 3 else x.permute(0, 3, 1, 2)).contiguous().float())
+    else:
+        x = _in_range(x.float().contiguous())
+    return x if x.shape[1:] == shape else resize(x, preprocessing)
+
+
+def check_layout(shape: Sequence[int], dtype: torch.dtype | np.dtype, preprocessing: Preprocessing) -> Shape:
+    """The shape that ``as_batch`` gives each image of such an array. Pixel values are not needed."""
+    kind = dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+    given = f"{kind} images of shape {'×'.join(map(str, shape))}"
+    if kind != "uint8" and "float" not in kind:
+        raise DepthguardError(f"cannot read {given}: {_LAYOUTS}")
+    if kind == "uint8" and len(shape) == 3 and shape[2] > 4:
+        shape = (*shape, 1)
+    if len(shape) != 4 or 0 in shape[1:]:
+        raise DepthguardError(f"wrong shape, {given}: {_LAYOUTS}, with a batch axis even for one image")
+    channels, height, width = (shape[3], shape[1], shape[2]) if kind == "uint8" else shape[1:]
+    if channels != preprocessing.channels and channels > 4 >= min(height, width):
         raise DepthguardError(f"the channel axis is in the wrong place in {given}: {_LAYOUTS}")
-    if channels not in (None, x.shape[1]):
-        raise DepthguardError(f"{given} have {x.shape[1]} channel(s): the model takes {channels}")
-    x = from_levels(x.contiguous().float()) if x.dtype == torch.uint8 else _in_range(x.float().contiguous())
-    if preprocessing.size is None or x.shape[2:] == preprocessing.size:
-        return x
-    if not preprocessing.resize_arrays:
-        height, width = preprocessing.size
+    if preprocessing.channels not in (None, channels):
+        raise DepthguardError(f"{given} have {channels} channel(s): the model takes {preprocessing.channels}")
+    size = preprocessing.size or (height, width)
+    if size != (height, width) and not preprocessing.resize_arrays:
         raise DepthguardError(
-            f"wrong size, {given}: the model takes {height}×{width} pixels; resize them, or set its size "
+            f"wrong size, {given}: the model takes {size[0]}×{size[1]} pixels; resize them, or set its size "
             "(--size) to have that done"
         )
-    return resize(x, preprocessing)
+    return (channels, *size)
 
 
 def as_labels(labels: Any, n: int) -> Tensor:
     array = np.asarray(labels.detach().cpu() if torch.is_tensor(labels) else labels)
     if array.shape not in ((n,), (n, 1)):
         raise DepthguardError(f"labels of shape {array.shape} for {n} images: give one class index for each")
-    if array.dtype.kind not in "iubf" or (array % 1 != 0).any() or (array < 0).any():
+    if (
+        array.dtype.kind not in "iubf"
+        or not ((array >= 0) & (array < 2**31) & (array == array.round())).all()
+    ):
         raise DepthguardError("the labels are not class indices: give whole numbers from 0 up")
     return torch.from_numpy(array.reshape(n).astype(np.int64))
 
@@ -62,7 +72,8 @@ def _as_tensor(images: Any) -> Tensor:
     if torch.is_tensor(images):
         return images.detach()
     try:
-        return torch.from_numpy(np.require(images, None, ["C", "W", "E"]))
+        array = np.asarray(images)
+        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
     except (TypeError, ValueError) as error:
         raise DepthguardError(f"cannot read a {type(images).__name__} as images: {_LAYOUTS}") from error
 

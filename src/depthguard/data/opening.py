@@ -1,25 +1,30 @@
 """Anything that a user calls data, to an ImageSet."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from depthguard.data import archives, files
-from depthguard.data.arrays import as_batch, as_labels
+from depthguard.data import archives
+from depthguard.data.arrays import as_batch, as_labels, check_layout
+from depthguard.data.collection import open_files, open_pictures, read_picture
 from depthguard.data.imageset import ImageSet
+from depthguard.data.published import read_published
+from depthguard.data.stacks import open_stack
 from depthguard.errors import DepthguardError
 from depthguard.models.classifier import Classifier
 from depthguard.models.preprocessing import Preprocessing
 from depthguard.numerics.noise import image_ids
 
 _NO_IMAGES = "there are no images in the data: give at least one"
+_Picture = str | os.PathLike | Image.Image
 
 
 def open_images(data: Any, classifier: Classifier, preprocessing: Preprocessing | None = None) -> ImageSet:
@@ -30,15 +35,20 @@ def open_images(data: Any, classifier: Classifier, preprocessing: Preprocessing 
     elif isinstance(data, str | os.PathLike):
         images = _from_path(Path(data), classifier, preprocessing)
     elif isinstance(data, DataLoader | IterableDataset):
-        parts = [_from_arrays(*_split(batch), preprocessing) for batch in _loader_batches(data)]
+        batches = _loader_batches(data, classifier, preprocessing)
+        parts = [_from_arrays(*_split(batch), preprocessing) for batch in batches]
         if len({part.shape for part in parts}) != 1:
             raise DepthguardError("the images differ in size: set the model's size" if parts else _NO_IMAGES)
         images = ImageSet.join(parts)
     elif isinstance(data, Dataset):
-        images = _from_dataset(data, preprocessing)
+        images = _from_dataset(data, classifier, preprocessing)
     else:
         x, y = data if _is_pair(data) else (data, None)
-        images = _from_arrays(x, y, preprocessing)
+        if isinstance(x, list | tuple) and x and all(isinstance(item, _Picture) for item in x):
+            images = open_pictures(x, classifier, preprocessing)
+            images = replace(images, labels=None if y is None else as_labels(y, len(x)))
+        else:
+            images = _from_arrays(x, y, preprocessing)
     if not len(images):
         raise DepthguardError(_NO_IMAGES)
     n_classes = classifier.profile(images.shape).n_classes
@@ -51,10 +61,17 @@ def open_images(data: Any, classifier: Classifier, preprocessing: Preprocessing 
 
 def stream_images(data: Any, classifier: Classifier, preprocessing: Preprocessing) -> Iterator[Tensor]:
     """Batches on the model's device. Nothing is held beyond one batch, and labels are not looked at."""
+    parts: Iterable[Any]
     if isinstance(data, Dataset | DataLoader):
-        parts = (_split(batch)[0] for batch in _loader_batches(data))
+        parts = (_split(batch)[0] for batch in _loader_batches(data, classifier, preprocessing))
+    elif not isinstance(data, str | os.PathLike):
+        parts = [data[0] if _is_pair(data) else data]
+    elif (stack := open_stack(Path(data))) is not None:
+        parts = stack.chunks(
+            classifier.profile(check_layout(stack.shape, stack.dtype, preprocessing)).batch_size
+        )
     else:
-        parts = (part for part in [data[0] if _is_pair(data) else data])
+        parts = [open_files(Path(data), classifier, preprocessing, labelled=False)]
     empty = True
     for part in parts:
         empty = False
@@ -71,6 +88,8 @@ def open_adversarial(data: Any, classifier: Classifier, preprocessing: Preproces
         data = vars(data)
     if not isinstance(data, Mapping):
         return open_images(data, classifier, preprocessing)
+    if "x" not in data:
+        raise DepthguardError("the adversarial data has no 'x': give its images under that name")
     images = open_images(_from_arrays(data["x"], data.get("y"), preprocessing), classifier)
     for key in ("success", "source"):
         if key in data and np.shape(data[key]) != (len(images),):
@@ -97,80 +116,102 @@ def with_labels(images: ImageSet, classifier: Classifier) -> ImageSet:
 
 
 def _is_pair(data: Any) -> bool:
-    return (
-        isinstance(data, tuple | list)
-        and len(data) == 2
-        and (data[1] is None or np.ndim(data[1]) <= 2 < np.ndim(data[0]))
-    )
+    """Whether this is ``(images, labels)``, and not two images."""
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        return False
+    return data[1] is None or (not isinstance(data[1], _Picture) and _axes(data[1]) <= 2 < _axes(data[0]))
+
+
+def _axes(value: Any) -> int:
+    """``np.ndim``, without a copy, and for lists of pictures or of images that differ in size."""
+    if isinstance(value, list | tuple):
+        return 3 if value and isinstance(value[0], _Picture) else 1 + (_axes(value[0]) if value else 0)
+    return np.ndim(value)
 
 
 def _split(item: Any) -> tuple[Any, Any]:
     """What a Dataset or DataLoader yields, as pixels and labels."""
+    if isinstance(item, Mapping):
+        raise DepthguardError("the data yields dictionaries: make it yield images, or (image, label) pairs")
     return (item[0], item[1] if len(item) > 1 else None) if isinstance(item, tuple | list) else (item, None)
 
 
-def _loader_batches(data: Dataset[Any] | DataLoader[Any]) -> Iterator[Any]:
+def _loader_batches(
+    data: Dataset[Any] | DataLoader[Any], classifier: Classifier, preprocessing: Preprocessing
+) -> Iterator[Any]:
     if isinstance(data, DataLoader):
         return iter(data)
-    return iter(DataLoader(data, 64, collate_fn=_collate, generator=torch.Generator()))
+
+    def collate(items: Sequence[Any]) -> tuple[Tensor, Any]:
+        pixels, labels = zip(*map(_split, items), strict=True)
+        return _stack(pixels, classifier, preprocessing), None if labels[0] is None else _on_cpu(labels)
+
+    return iter(DataLoader(data, 64, collate_fn=collate, generator=torch.Generator()))
 
 
-def _collate(items: Sequence[Any]) -> tuple[Any, Any]:
-    pixels, labels = zip(*map(_split, items), strict=True)
-    arrays = [x.detach().cpu().numpy() if torch.is_tensor(x) else np.atleast_3d(x) for x in pixels]
-    if len({array.shape for array in arrays}) > 1:
-        raise DepthguardError("the dataset's images differ in size: resize them in its transform")
-    return np.stack(arrays), None if labels[0] is None else np.array([np.asarray(y) for y in labels])
+def _on_cpu(labels: Sequence[Any]) -> np.ndarray:
+    return np.array([label.tolist() if torch.is_tensor(label) else label for label in labels])
+
+
+def _stack(images: Sequence[Any], classifier: Classifier, preprocessing: Preprocessing) -> Tensor:
+    """A dataset's images, which may be PIL pictures."""
+    if not isinstance(images[0], Image.Image):
+        return _joined([_one_image(image, preprocessing) for image in images])
+    preprocessing = replace(preprocessing, channels=preprocessing.channels or classifier.input_channels)
+    return _joined([read_picture(picture, preprocessing)[None] for picture in images])
+
+
+def _one_image(image: Any, preprocessing: Preprocessing) -> Tensor:
+    return as_batch(image[None] if torch.is_tensor(image) else [image], preprocessing).cpu()
+
+
+def _joined(images: list[Tensor]) -> Tensor:
+    if len({image.shape for image in images}) > 1:
+        raise DepthguardError("the images differ in size: set the model's size, or resize them")
+    return torch.cat(images)
 
 
 def _from_arrays(x: Any, y: Any, preprocessing: Preprocessing) -> ImageSet:
-    if isinstance(x, list | tuple) and x:
-        x = _collate(x)[0]
-    if not isinstance(x, np.ndarray | Tensor | list | tuple):
+    if isinstance(x, list | tuple):
+        x = _joined([_one_image(image, preprocessing) for image in x]) if x else np.empty(0)
+    if not isinstance(x, np.ndarray | Tensor):
         raise DepthguardError(
             f"cannot use a {type(x).__name__} as data: give images, (images, labels), a Dataset, "
             "a DataLoader or a path"
         )
-    if np.ndim(x) and not len(x):
+    if x.ndim and not len(x):
         raise DepthguardError(_NO_IMAGES)
-    # A look at the first image settles the shape. The values are checked as they are read.
-    _, channels, height, width = as_batch(x[:1] if np.ndim(x) == 4 else x, preprocessing).shape
+    shape = check_layout(x.shape, x.dtype, preprocessing)
+    as_batch(x[:1], preprocessing)  # a wrong range shows at once; the other rows are checked as they are read
 
     def read(rows: Tensor) -> Tensor:
         return as_batch(x[rows.numpy()], preprocessing)
 
-    labels = None if y is None else as_labels(y, len(x))
-    return ImageSet(read, torch.arange(len(x)), (channels, height, width), labels)
+    return ImageSet(read, torch.arange(len(x)), shape, None if y is None else as_labels(y, len(x)))
 
 
-def _from_dataset(dataset: Any, preprocessing: Preprocessing) -> ImageSet:
-    if not len(dataset):
+def _from_dataset(dataset: Any, classifier: Classifier, preprocessing: Preprocessing) -> ImageSet:
+    if not isinstance(dataset, Sized):
+        raise DepthguardError("the dataset has no length: give it __len__, or make it an IterableDataset")
+    source: Any = dataset
+    if not len(source):
         raise DepthguardError(_NO_IMAGES)
+    first, label = _split(source[0])
+    channels, height, width = _stack([first], classifier, preprocessing).shape[1:]
+    settled = replace(preprocessing, channels=channels, size=(height, width))
 
     def read(rows: Tensor) -> Tensor:
-        return as_batch(_collate([dataset[row] for row in rows.tolist()])[0], preprocessing)
+        return _stack([_split(source[row])[0] for row in rows.tolist()], classifier, settled)
 
-    _, channels, height, width = read(torch.tensor([0])).shape
     labels = None
-    if _split(dataset[0])[1] is not None:
-        labels = as_labels(np.concatenate([y for _, y in _loader_batches(dataset)]), len(dataset))
-    return ImageSet(read, torch.arange(len(dataset)), (channels, height, width), labels)
+    if label is not None:
+        labels = as_labels(_on_cpu([_split(source[row])[1] for row in range(len(source))]), len(source))
+    return ImageSet(read, torch.arange(len(source)), (channels, height, width), labels)
 
 
 def _from_path(path: Path, classifier: Classifier, preprocessing: Preprocessing) -> ImageSet:
-    if not path.exists():
-        raise DepthguardError(f"{path} does not exist: check the path")
-    if path.suffix.lower() in archives.SUFFIXES:
-        arrays = archives.read_archive(path)
-        return _from_arrays(arrays["x"], arrays.get("y"), preprocessing)
-    paths, labels = files.list_folder(path, classifier.classes) if path.is_dir() else ([path], None)
-    if not paths:
-        raise DepthguardError(f"there are no images in {path}: give a folder of image files")
-    preprocessing = replace(preprocessing, channels=preprocessing.channels or classifier.input_channels)
-    channels, height, width = files.read_image(paths[0], preprocessing).shape
-    settled = replace(preprocessing, size=(height, width))
-
-    def read(rows: Tensor) -> Tensor:
-        return torch.stack([files.read_image(paths[row], settled) for row in rows.tolist()])
-
-    return ImageSet(read, torch.arange(len(paths)), (channels, height, width), labels)
+    is_archive = path.suffix.lower() in archives.SUFFIXES and path.is_file()
+    arrays = archives.read_archive(path) if is_archive else read_published(path)
+    if arrays is None:
+        return open_files(path, classifier, preprocessing, labelled=True)
+    return _from_arrays(arrays["x"], arrays.get("y"), preprocessing)

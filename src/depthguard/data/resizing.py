@@ -12,12 +12,10 @@ def fit_picture(picture: Image.Image, preprocessing: Preprocessing) -> Image.Ima
     """Resize and centre-crop, unless the picture already has the model's size."""
     if preprocessing.size is None or picture.size == preprocessing.size[::-1]:
         return picture
+    if picture.mode in ("LA", "RGBA"):  # Pillow would weigh the other channels by the last
+        return Image.merge(picture.mode, [fit_picture(band, preprocessing) for band in picture.split()])
     (height, width), resample = preprocessing.size, Image.Resampling[preprocessing.interpolation.upper()]
-    if preprocessing.crop is None:
-        return picture.resize((width, height), resample)
-    scale = min(picture.width / width, picture.height / height) * preprocessing.crop
-    left, top = max(picture.width - width * scale, 0) / 2, max(picture.height - height * scale, 0) / 2
-    return picture.resize((width, height), resample, (left, top, picture.width - left, picture.height - top))
+    return picture.resize((width, height), resample, preprocessing.window(*picture.size))
 
 
 def resize(x: Tensor, preprocessing: Preprocessing) -> Tensor:
