@@ -1,5 +1,6 @@
 """Fixtures for every test: real digits that need no download, and the optional shared data."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import settings
+from PIL import Image
 
 import depthguard as dg
 from depthguard.cli.main import main
@@ -96,3 +98,32 @@ def cli(capsys):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def hub_folder():
+    """Gives the folder of a Hugging Face model. Without the network a test skips, except in CI."""
+    hub = pytest.importorskip("huggingface_hub")
+
+    @functools.cache
+    def fetch(name):
+        try:
+            return Path(hub.snapshot_download(name, allow_patterns=["*.json", "*.safetensors"]))
+        except OSError as error:
+            if os.environ.get("CI"):
+                raise
+            pytest.skip(f"needs {name} from Hugging Face: {error}")
+
+    return fetch
+
+
+@pytest.fixture(scope="session")
+def sample_photos(tmp_path_factory):
+    """Two real photographs that scikit-learn ships, as PNG files: wide, tall and square."""
+    from sklearn.datasets import load_sample_image
+
+    folder = tmp_path_factory.mktemp("photos")
+    flower, temple = load_sample_image("flower.jpg"), load_sample_image("china.jpg")
+    for index, pixels in enumerate([flower, temple[:, 40:360], flower[90:346, 170:426]]):
+        Image.fromarray(pixels).save(folder / f"{index}.png")
+    return sorted(folder.iterdir())

@@ -1,15 +1,19 @@
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.table import Table
 
 from depthguard.cli.options import ModelOptions, takes_model
 from depthguard.cli.terminal import say
-from depthguard.errors import DepthguardError
+from depthguard.errors import DepthguardError, warn
+
+if TYPE_CHECKING:
+    from depthguard.models.classifier import Classifier
 
 _MOST_CLASS_COLUMNS = 12
+_COMMON_SIDES = (32, 28, 64, 224)
 
 
 @takes_model
@@ -41,10 +45,7 @@ def _model_facts(options: ModelOptions) -> dict[str, Any]:
     from depthguard.models import layers
 
     classifier = options.classifier()
-    size = classifier.preprocessing.size
-    if size is None:
-        raise DepthguardError("the model's input size is unknown: give it with --size")
-    shape = (classifier.input_channels, *size)
+    shape = (classifier.input_channels, *(classifier.preprocessing.size or _a_size_that_fits(classifier)))
     profile = classifier.profile(shape)
     chosen = {"hamper": layers.last_layers(profile.layers), "fusion": layers.blocks(profile.layers)}
     rows = [
@@ -52,6 +53,18 @@ def _model_facts(options: ModelOptions) -> dict[str, Any]:
         for x in profile.layers
     ]
     return {"input": shape, "classes": profile.n_classes, "layers": rows}
+
+
+def _a_size_that_fits(classifier: "Classifier") -> tuple[int, int]:
+    for side in _COMMON_SIDES:
+        try:
+            classifier.profile((classifier.input_channels, side, side))
+        except DepthguardError as error:
+            failure = error
+        else:
+            warn(f"the shapes are for {side}×{side} images: give another size with --size")
+            return side, side
+    raise DepthguardError(f"no common input size works, so give it with --size; {failure}")
 
 
 def _show_layers(facts: dict[str, Any]) -> None:

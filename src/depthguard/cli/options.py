@@ -33,9 +33,7 @@ class ModelOptions:
         ),
     ] = None
     weights: Annotated[Path | None, typer.Option(help="A safetensors or torch checkpoint.")] = None
-    mean: Annotated[str | None, typer.Option(metavar="R,G,B", help="Subtracted from pixels in [0, 1].")] = (
-        None
-    )
+    mean: Annotated[str | None, typer.Option(metavar="R,G,B", help="Subtracted from [0, 1] pixels.")] = None
     std: Annotated[str | None, typer.Option(metavar="R,G,B", help="Divides the pixels after that.")] = None
     size: Annotated[int | None, typer.Option(min=1, help="Resize and crop images to this side.")] = None
     classes: Annotated[Path | None, typer.Option(help="A text file with one class name on each line.")] = None
@@ -68,7 +66,10 @@ class ModelOptions:
 
     def _named(self, classifier: "Classifier") -> "Classifier":
         if self.classes is not None:
-            lines = self.classes.read_text("utf-8-sig", errors="replace").splitlines()
+            try:
+                lines = self.classes.read_text("utf-8-sig").splitlines()
+            except UnicodeDecodeError as error:
+                raise DepthguardError(f"{self.classes} is not UTF-8 text: save it as UTF-8") from error
             classifier.classes = tuple(filter(None, map(str.strip, lines)))
         return classifier
 
@@ -102,4 +103,4 @@ def check_output(path: Path, *inputs: Path | None) -> None:
 def _numbers(text: str | None, name: str) -> tuple[float, ...] | None:
     from depthguard.models.preprocessing import channel_values
 
-    return channel_values(None if text is None else text.strip("()[] ").split(","), name)
+    return channel_values(None if text is None else text.strip("()[] ").replace(",", " ").split(), name)

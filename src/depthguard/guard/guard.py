@@ -46,6 +46,7 @@ class Verdicts:
     flagged: np.ndarray
     # With `explain=True`: what each group of signals added to the score.
     signals: dict[str, np.ndarray] = field(default_factory=dict)
+    class_name: np.ndarray | None = None  # of the prediction, if the classifier names its classes
 
     def __len__(self) -> int:
         return len(self.label)
@@ -146,7 +147,9 @@ class Guard:
         score = _joined(scores)
         p_value = conformal.p_values(record.calibration.numpy(), score)
         parts = {name: _joined([batch[name] for batch in signals]) for name in signals[0]}
-        return Verdicts(_joined(labels), score, p_value, p_value <= rate, parts)
+        label, classes = _joined(labels), self.classifier.classes
+        names = np.array(classes, object)[label] if classes else None
+        return Verdicts(label, score, p_value, p_value <= rate, parts, names)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically. Keep it secret: it helps an attacker."""

@@ -32,14 +32,16 @@ def rebuild_classifier(
     # The same factory may be reached by another path from another folder.
     if weights is None and remembered and remembered.name.rpartition(":")[2] == source.rpartition(":")[2]:
         weights = remembered.weights
-    return load_classifier(source, weights, device=device)
+    fitted = facts.preprocessing
+    classifier = load_classifier(source, weights, mean=fitted.mean or 0, std=fitted.std or 1, device=device)
+    classifier.preprocessing, classifier.classes = fitted, facts.classes
+    return classifier
 
 
 def match_classifier(facts: ModelFacts, classifier: Classifier | None) -> Classifier:
     """A wrapper with the guard's preprocessing around the same model. Another model is refused."""
     if classifier is None:
         classifier = rebuild_classifier(facts)
-        classifier.preprocessing = facts.preprocessing
     if not isinstance(classifier, Classifier):
         raise DepthguardError(f"got a {type(classifier).__name__}: wrap the model in depthguard.Classifier")
     if fingerprint(classifier.model) != facts.fingerprint:
@@ -49,7 +51,7 @@ def match_classifier(facts: ModelFacts, classifier: Classifier | None) -> Classi
         )
     for name, neutral in (("mean", 0), ("std", 1)):
         given, fitted = getattr(classifier.preprocessing, name), getattr(facts.preprocessing, name)
-        if given is not None and not np.allclose(given, fitted or neutral, atol=1e-6):
+        if given is not None and not _agree(given, fitted or (neutral,)):
             raise DepthguardError(
                 f"this guard was fitted with the normalisation {name}={fitted}, not {given}: "
                 "give the same, or leave it out"
@@ -57,3 +59,8 @@ def match_classifier(facts: ModelFacts, classifier: Classifier | None) -> Classi
     matched = copy.copy(classifier)
     matched.preprocessing, matched.classes = facts.preprocessing, classifier.classes or facts.classes
     return matched
+
+
+def _agree(a: tuple[float, ...], b: tuple[float, ...]) -> bool:
+    """A single value stands for every channel."""
+    return (len(a) == len(b) or 1 in (len(a), len(b))) and np.allclose(a, b, atol=1e-6)

@@ -22,10 +22,14 @@ class Loan:
             if not self._held:
                 self._held = True
                 undo.callback(setattr, self, "_held", False)
+                compiled = False
                 for module in model.modules():
-                    if module.training:
+                    compiled |= "_orig_mod" in module._modules or module._compiled_call_impl is not None
+                    if getattr(module, "training", False):  # a frozen TorchScript module has no mode
                         module.training = False
                         undo.callback(setattr, module, "training", True)
+                if compiled:
+                    undo.enter_context(_uncompiled())
                 undo.enter_context(torch.inference_mode(False))
                 undo.enter_context(torch.autocast(device.type, enabled=False))
                 if device.type == "cuda":
@@ -34,7 +38,7 @@ class Loan:
 
 
 _loans: WeakKeyDictionary[nn.Module, Loan] = WeakKeyDictionary()
-_precision_lock = threading.RLock()
+_settings_lock = threading.RLock()  # torch's settings belong to the process, not to a thread
 
 
 def borrow(model: nn.Module, device: torch.device) -> AbstractContextManager[None]:
@@ -43,10 +47,17 @@ def borrow(model: nn.Module, device: torch.device) -> AbstractContextManager[Non
 
 
 @contextmanager
+def _uncompiled() -> Iterator[None]:
+    """Run the Python behind compiled parts, since compiled code passes over hooks that were added later."""
+    with _settings_lock, torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@contextmanager
 def _full_precision() -> Iterator[None]:
     """Suspend TF32, whose three-digit products would move scores between batches and devices."""
     conv, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    with _precision_lock:
+    with _settings_lock:
         before = conv.allow_tf32, matmul.allow_tf32
         conv.allow_tf32 = matmul.allow_tf32 = False
         try:

@@ -1,5 +1,7 @@
 """Weights from a file, without running any code that the file holds."""
 
+import argparse
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from torch import Tensor, nn
 from depthguard.errors import DepthguardError, first_line
 
 _NESTS = ("state_dict", "model_state_dict", "model", "net")
-_WRAPPERS = ("module.", "_orig_mod.")
+_COUNTER = "num_batches_tracked"  # batch norm's, which older checkpoints lack
 
 
 def read_checkpoint(path: Path) -> dict[str, Tensor]:
@@ -18,8 +20,11 @@ def read_checkpoint(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise DepthguardError(f"the weights file {path} does not exist: name it with --weights")
     try:
-        safe = path.suffix.lower() == ".safetensors"
-        state = load_file(path) if safe else torch.load(path, map_location="cpu", weights_only=True)
+        if path.suffix.lower() == ".safetensors":
+            state = load_file(path)
+        else:
+            with torch.serialization.safe_globals([argparse.Namespace]):  # training loops save their options
+                state = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
         raise DepthguardError(
             f"{path} is not a file of plain weights ({first_line(error)[:80]}): save model.state_dict()"
@@ -28,15 +33,13 @@ def read_checkpoint(path: Path) -> dict[str, Tensor]:
         state = state[nest[0]]
     if not isinstance(state, Mapping) or not any(map(torch.is_tensor, state.values())):
         raise DepthguardError(f"{path} holds no state dict: save model.state_dict()")
-    tensors = {key: value for key, value in state.items() if torch.is_tensor(value)}
-    while shared := [p for p in _WRAPPERS if all(key.startswith(p) for key in tensors)]:
-        tensors = {key.removeprefix(shared[0]): value for key, value in tensors.items()}
-    return tensors
+    return {_bare(key): value for key, value in state.items() if torch.is_tensor(value)}
 
 
 def load_weights(model: nn.Module, state: Mapping[str, Tensor], path: Path) -> None:
     expected = model.state_dict()
-    missing = [key for key in expected if key not in state and not key.endswith("num_batches_tracked")]
+    state = _renamed(state, list(expected), path)
+    missing = [key for key in expected if key not in state and not key.endswith(_COUNTER)]
     faults = {
         "missing": missing,
         "unexpected": [key for key in state if key not in expected],
@@ -47,3 +50,26 @@ def load_weights(model: nn.Module, state: Mapping[str, Tensor], path: Path) -> N
             f"the weights in {path} do not fit the model ({'; '.join(found)}): check --model and --weights"
         )
     model.load_state_dict(state, strict=False)
+
+
+def _renamed(state: Mapping[str, Tensor], expected: list[str], path: Path) -> Mapping[str, Tensor]:
+    """Under the model's own names, if the file has them behind a prefix such as Lightning's ``model.``."""
+    names = {_bare(key): key for key in expected}
+    first = next(iter(names), "")
+    needed = [key for key in names if not key.endswith(_COUNTER)]
+    candidates = (
+        key.removesuffix(first) for key in state if key.endswith(f".{first}") and first not in state
+    )
+    prefixes = [prefix for prefix in candidates if all(prefix + key in state for key in needed)]
+    if len(prefixes) > 1:
+        raise DepthguardError(
+            f"{path} holds several copies of the model ({', '.join(prefixes)}): save the state dict of one"
+        )
+    prefix = prefixes[0] if prefixes else ""
+    inside = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+    return {names.get(key, key): value for key, value in inside.items()}
+
+
+def _bare(key: str) -> str:
+    """Without the levels that DataParallel and torch.compile add, around the model or a part of it."""
+    return re.sub(r"\b(module|_orig_mod)\.", "", key)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from depthguard.errors import DepthguardError, first_line
 from depthguard.models.borrowing import borrow
-from depthguard.models.layers import Layer, Tap, first_tensor, tapping, trace
-from depthguard.models.preprocessing import Preprocessing, Shape, channel_values
+from depthguard.models.layers import Layer, Tap, tapping, tensors_in, trace
+from depthguard.models.preprocessing import Preprocessing, Shape
 from depthguard.numerics.noise import generator
 
 
@@ -54,16 +54,9 @@ class Classifier:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise DepthguardError(f"the model is a {type(model).__name__}: give a torch.nn.Module")
-        if (mean is None) != (std is None):
-            raise DepthguardError("only one of mean and std was given: give both, or neither")
-        sides = (size, size) if isinstance(size, int) else size and (size[0], size[1])
-        if sides and min(sides) < 1:
-            raise DepthguardError(f"size={size!r}: give a number of pixels from 1 up")
         self.model = _unwrap(model)
         self.classes = None if classes is None else tuple(map(str, classes))
-        self.preprocessing = Preprocessing(
-            channel_values(mean, "mean"), channel_values(std, "std"), size=sides, resize_arrays=bool(sides)
-        )
+        self.preprocessing = Preprocessing().overridden(mean, std, size)
         self.source: Source | None = None
         self._profiles: dict[tuple[Shape, torch.device], Profile] = {}
 
@@ -89,7 +82,13 @@ class Classifier:
         """The logits, and what each tap made of its layer's output, from one forward pass."""
         memory_format = self.profile(x.shape[1:]).memory_format
         with self.in_use(), torch.set_grad_enabled(x.requires_grad), tapping(self.model, taps) as found:
-            outputs = self._outputs(x, memory_format)
+            try:
+                outputs = self._outputs(x, memory_format)
+            except RuntimeError as error:
+                # The trial run took this shape, so what the model refuses is the gradient.
+                if x.requires_grad and not isinstance(error, torch.OutOfMemoryError):
+                    raise no_gradients(first_line(error)) from error
+                raise
         if missing := taps.keys() - found.keys():
             raise DepthguardError(
                 f"layer {min(missing)!r} did not run: choose layers that every image passes"
@@ -119,12 +118,14 @@ class Classifier:
         output = self.model(x.to(self._a_weight().dtype, memory_format=memory_format, copy=True))
         if isinstance(output, Mapping) and "logits" in output:
             output = output["logits"]
-        logits = first_tensor(getattr(output, "logits", output))
-        if logits is None:
-            raise DepthguardError("the model does not return logits: it must give an N×classes tensor")
-        if math.prod(logits.shape[2:]) > 1 or (logits.ndim and len(logits) != len(x) > 1):
-            raise DepthguardError(f"the model returns shape {tuple(logits.shape)}: it must give N×classes")
-        return logits.reshape(len(x), -1).float()
+        values = list(tensors_in(getattr(output, "logits", output)))
+        for logits in values:
+            # A model that ends in squeeze() drops the batch axis of a single image.
+            rows = logits.shape[:1] == x.shape[:1] or (len(x) == 1 and logits.ndim < 2)
+            if rows and math.prod(logits.shape[2:]) == 1:
+                return logits.reshape(len(x), -1).float()
+        found = f"shape {tuple(values[0].shape)}" if values else "no float tensor"
+        raise DepthguardError(f"the model returns {found}, not logits: it must give an N×classes tensor")
 
     def _try_out(self, shape: Shape) -> Profile:
         for name, values in (("mean", self.preprocessing.mean), ("std", self.preprocessing.std)):
@@ -203,5 +204,4 @@ def _unwrap(model: nn.Module) -> nn.Module:
     """Hooks do not fire inside ``torch.compile``, and fire in other threads under ``DataParallel``."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _unwrap(model.module)
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else _unwrap(inner)
+    return _unwrap(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model

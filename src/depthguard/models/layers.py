@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -45,12 +46,17 @@ def tapping(model: nn.Module, taps: Mapping[str, Tap]) -> Iterator[dict[str, Any
         yield found
 
 
+def tensors_in(output: Any) -> Iterator[Tensor]:
+    """The float tensors in whatever a module returns, in order."""
+    if isinstance(output, Mapping | list | tuple):
+        for item in output.values() if isinstance(output, Mapping) else output:
+            yield from tensors_in(item)
+    elif torch.is_tensor(output) and output.is_floating_point():
+        yield output
+
+
 def first_tensor(output: Any) -> Tensor | None:
-    if isinstance(output, Mapping):
-        output = list(output.values())
-    if isinstance(output, list | tuple):
-        return next((t for t in map(first_tensor, output) if t is not None), None)
-    return output if torch.is_tensor(output) and output.is_floating_point() else None
+    return next(tensors_in(output), None)
 
 
 def trace(model: nn.Module, forward: Callable[[int], Any]) -> tuple[Layer, ...]:
@@ -109,7 +115,10 @@ def blocks(layers: Sequence[Layer], count: int = 8) -> list[Layer]:
         x for x in layers if x.name in small and not any(x.name.startswith(name + ".") for name in small)
     ]
     parts = _distinct(outermost)
-    parts = parts[:-1] or parts  # the last one is the logits
+    # An activation or a dropout on its own says little that the part before it does not.
+    weighted = {x.name for x in parts for leaf in leaves if f"{leaf.name}.".startswith(f"{x.name}.")}
+    hidden = parts[:-1]  # the last one is the logits
+    parts = parts[:1] + [b for a, b in pairwise(hidden) if b.name in weighted or b.shape != a.shape]
     picks = torch.linspace(len(parts) - 1, 0, min(count, len(parts))).round().long().flip(0)
     return [parts[i] for i in picks]
 
@@ -120,9 +129,12 @@ def last_hidden(layers: Sequence[Layer]) -> Layer:
 
 
 def channels_first(output: Tensor) -> Tensor:
-    """Any layer's output as N × channels × positions. Token sequences keep their channels last."""
-    if output.ndim == 3:
-        return output.transpose(1, 2)
+    """Any layer's output as N × channels × positions.
+
+    Token sequences keep their channels last, and so do the square grids of Swin and its kin.
+    """
+    if output.ndim == 3 or (output.ndim == 4 and output.shape[1] == output.shape[2] != output.shape[3]):
+        return output.flatten(1, -2).transpose(1, 2)
     return output.flatten(2) if output.ndim > 3 else output[:, :, None]
 
 

@@ -1,0 +1,106 @@
+"""``hf:NAME``: a transformers image classifier, from Hugging Face or a folder. No remote code runs."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from depthguard.errors import DepthguardError, first_line, import_extra
+from depthguard.models.classifier import Classifier
+from depthguard.models.preprocessing import Preprocessing
+
+_PROBE = (600, 900)  # height and width
+
+
+def load_hf(name: str) -> Classifier:
+    transformers = import_extra("transformers", "hub")
+    try:
+        with _quiet(transformers.logging):
+            # Plain attention has second derivatives, and keeps a config from naming a kernel to download.
+            model, report = transformers.AutoModelForImageClassification.from_pretrained(
+                name, trust_remote_code=False, attn_implementation="eager", output_loading_info=True
+            )
+            processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise DepthguardError(
+            f"cannot load hf:{name} ({first_line(error)[:160]}): give an image classifier that needs no code "
+            "of its own, as a name such as microsoft/resnet-50 or a folder with the saved model and processor"
+        ) from error
+    if missing := sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")):
+        raise DepthguardError(
+            f"hf:{name} has no trained weights for {missing[0]}: choose a model fine-tuned for classification"
+        )
+    preprocessing, reverses = measure_processor(processor, getattr(model.config, "num_channels", 3))
+    if reverses:
+        model.register_forward_pre_hook(_to_bgr)
+    names = [model.config.id2label[index] for index in range(model.config.num_labels)]
+    unnamed = len(names) == 1 or names[0] == "LABEL_0"
+    classifier = Classifier(model.float(), classes=None if unnamed else names)
+    classifier.preprocessing = preprocessing
+    return classifier
+
+
+def measure_processor(processor: Any, channels: int) -> tuple[Preprocessing, bool]:
+    """What an image processor does, and whether it turns RGB into BGR.
+
+    The same config key means different things from one family of models to the next, so this watches the
+    processor at work on test pictures instead of reading its settings.
+    """
+
+    def process(pixels: np.ndarray) -> np.ndarray:
+        picture = Image.fromarray(np.broadcast_to(pixels, (*_PROBE, 3)).round().astype(np.uint8))
+        output = processor(picture.convert("L" if channels == 1 else "RGB"))["pixel_values"][0]
+        return np.asarray(output, float)
+
+    def flat(*colour: int) -> np.ndarray:
+        output = process(np.array(colour))
+        return output[:, output.shape[1] // 2, output.shape[2] // 2]
+
+    black = flat(0, 0, 0)
+    gain = flat(255, 255, 255) - black
+    reverses = bool(((flat(255, 0, 0) - black) / gain).argmax() == 2)
+    order = slice(None, None, -1 if reverses else 1)
+    # A ramp from corner to corner shows which share of each side is kept.
+    down, across = (np.arange(length) / length for length in _PROBE)
+    ramp = process(120 * (down[:, None] + across)[..., None] + 8)[0] / gain[0] * 255 / 120
+    height, width = ramp.shape
+    stretches = _slope(ramp.mean(0)) * width > 0.98
+    resized_height = round(1 / _slope(ramp.mean(1)))
+    return Preprocessing(
+        _tidy((-black / gain)[order]),
+        _tidy((1 / gain)[order]),
+        channels,
+        None if ramp.shape == _PROBE else (height, width),
+        resize_arrays=True,
+        crop=None if stretches else min(height / resized_height, 1.0),
+        interpolation=Image.Resampling(processor.resample or 0).name.lower(),
+    ), reverses
+
+
+def _slope(ramp: np.ndarray) -> float:
+    inner = ramp[2:-2]  # the filter bends the ramp at the picture's edges
+    return float(np.polyfit(np.arange(len(inner)), inner, 1)[0])
+
+
+def _tidy(values: np.ndarray) -> tuple[float, ...]:
+    """Without float32's rounding error: 0.485, not 0.48500001."""
+    return tuple(float(f"{value:.6g}") + 0.0 for value in values)
+
+
+def _to_bgr(_: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (inputs[0].flip(1), *inputs[1:])
+
+
+@contextmanager
+def _quiet(logging: Any) -> Iterator[None]:
+    """Hold back the library's notes, and its progress bars unless a terminal shows them."""
+    with ExitStack() as undo:
+        undo.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()
+        if logging.is_progress_bar_enabled() and not sys.stderr.isatty():
+            undo.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
+        yield
