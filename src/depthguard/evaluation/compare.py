@@ -18,17 +18,12 @@ from depthguard.evaluation.exam import Exam, Folder, Settings, check_limit, fold
 from depthguard.evaluation.findings import Finding
 from depthguard.evaluation.output import finish
 from depthguard.evaluation.scorecard import Scorecard
-from depthguard.evaluation.suites import Planned
+from depthguard.evaluation.suites import SETTINGS, Planned
 from depthguard.guard.guard import Guard
 from depthguard.guard.splitting import split_holdout
 from depthguard.models.classifier import Classifier
 from depthguard.progress import track
 
-SETTINGS = {
-    "aware": "one guard for each attack, trained on that attack",
-    "blind": "one guard, trained on a mix of attacks",
-    "unseen": "one guard for each family of attacks, trained on the other families",
-}
 # A varied training mix is part of these methods. They are measured as `fit` makes them, with nothing added.
 _OWN_MIX = frozenset({"fusion"})
 _MIX_ROUNDS = 2  # attacks on each fitting image, in a mix

@@ -22,4 +22,9 @@ def finish(exam: Exam, cards: Sequence[Scorecard], setting: str | None, report: 
             file.write(text.encode())
         with replacing(out / "scores.npz") as file:
             np.savez_compressed(file, **raw_scores(cards, list(results["attacks"])))
+        if report:
+            from depthguard.evaluation.report.page import render  # matplotlib is slow to import
+
+            with replacing(out / "report.html") as file:
+                file.write(render(results, cards).encode(errors="replace"))
     return results

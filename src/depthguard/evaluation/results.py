@@ -14,7 +14,7 @@ from depthguard.evaluation.scorecard import Outcome, Scorecard
 from depthguard.evaluation.verdict import verdict
 
 FORMAT = 1
-_GROUPS = ("L1", "L2", "L∞", "no norm", "supplied")
+GROUPS = ("L1", "L2", "L∞", "no norm", "supplied")
 _AVERAGED = ("auroc", "aupr", "fpr_at_95_tpr", "tnr_at_90_tpr", "tnr_at_99_tpr", "best_accuracy")
 
 
@@ -70,9 +70,7 @@ def raw_scores(cards: Sequence[Scorecard], attacks: Sequence[str]) -> dict[str, 
 def _guard(card: Scorecard, facts: Mapping[str, Any], seed: int) -> dict[str, Any]:
     attacks = {name: _attack(card.outcomes[name], card.usual_signals, seed) for name in facts}
     scored = {name: item for name, item in attacks.items() if item}
-    groups = {
-        norm: [item for name, item in scored.items() if facts[name]["norm"] == norm] for norm in _GROUPS
-    }
+    groups = {norm: [item for name, item in scored.items() if facts[name]["norm"] == norm] for norm in GROUPS}
     flagged = round(float(np.mean([clean.flagged.sum() for clean in card.cleans])))
     # The user's files may come from other images than the generated attacks, and would dilute them.
     generated = [card.outcomes[name] for name in facts if facts[name]["spec"]]

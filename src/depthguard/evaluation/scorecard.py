@@ -12,7 +12,9 @@ from torch import Tensor
 from depthguard.data import corruptions
 from depthguard.data.imageset import ImageSet
 from depthguard.data.opening import predictions
+from depthguard.errors import DepthguardError
 from depthguard.evaluation import checks, metrics, trials
+from depthguard.evaluation.adaptive.study import study
 from depthguard.evaluation.exam import Exam
 from depthguard.evaluation.findings import Finding
 from depthguard.evaluation.trials import Trial
@@ -95,17 +97,21 @@ class Scorecard:
                 examples.append(Example(row, truth, one.load(), original.load() if found.any() else None))
         return examples
 
-    def _study(self, guard: Guard) -> dict[str, Any]:
-        from depthguard.evaluation.adaptive.study import study
-
+    def _study(self, guard: Guard) -> dict[str, Any] | None:
         settings = self.exam.settings
-        result = study(
-            guard,
-            self.exam.attacked,
-            full=settings.suite == "adaptive",
-            seed=settings.seed,
-            cache=settings.cache,
-        )
+        full = settings.suite == "adaptive"
+        count = settings.max_attacked if full else None
+        try:
+            result = study(
+                guard, self.exam.clean, full=full, seed=settings.seed, cache=settings.cache, count=count
+            )
+        except DepthguardError as error:
+            if full:
+                raise
+            self.findings.append(
+                Finding("warning", "The adaptive attack could not run", f"Cause: {error}.", self.name)
+            )
+            return None
         self.findings += [Finding(f["level"], f["title"], f["text"], self.name) for f in result["findings"]]
         return {key: value for key, value in result.items() if key != "findings"}
 

@@ -106,8 +106,14 @@ SUITES = {
     "hamper-paper": Suite(hamper_paper, note=_UNLIKE_THE_PAPER),
     "attackdist-paper": Suite(attackdist_paper),
     "hard": Suite(hard),
-    "adaptive": Suite(attacked=200, clean=2000),
+    "adaptive": Suite(attacked=200),
     "none": Suite(),
+}
+# What `compare` may train on.
+SETTINGS = {
+    "aware": "one guard for each attack, trained on that attack",
+    "blind": "one guard, trained on a mix of attacks",
+    "unseen": "one guard for each family of attacks, trained on the other families",
 }
 
 

@@ -1,0 +1,38 @@
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from depthguard.cli.results import show
+from depthguard.cli.terminal import say
+
+
+def demo(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write in.")] = Path("demo-output"),
+) -> None:
+    """Train a small model on digits, guard it, attack it, and report."""
+    import numpy as np
+
+    from depthguard.evaluation.demo import digits, draw_examples, train
+    from depthguard.evaluation.evaluate import evaluate
+    from depthguard.guard.guard import Guard
+    from depthguard.models.sources import load_classifier
+
+    training, holdout, test = digits()
+    weights, guard_file, test_file = out / "lenet5.safetensors", out / "guard.safetensors", out / "test.npz"
+    out.mkdir(parents=True, exist_ok=True)
+    np.savez_compressed(test_file, x=test[0], y=test[1])
+
+    say(f"1/3 Training LeNet-5 on {len(training[0])} MNIST digits")
+    train(training, weights)
+
+    say(f"2/3 Fitting a guard on {len(holdout[0])} other digits")
+    guard = Guard(load_classifier("zoo:lenet5", weights)).fit(holdout, reference=training)
+    guard.save(guard_file)
+
+    say(f"3/3 Attacking and scanning {len(test[0])} digits that neither has seen\n")
+    draw_examples(guard, test, out / "examples.png")
+    show(evaluate(guard, test, out=out), out, report=True)
+    say(f"Examples with their verdicts are in {out / 'examples.png'}")
+    say("Next, try: " + shlex.join(["depthguard", "scan", str(guard_file), str(test_file)]))
