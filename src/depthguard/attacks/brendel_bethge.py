@@ -47,12 +47,14 @@ def _walk(foolbox: Any, problem: Problem, start: Tensor, norm: float, steps: int
     )
     # foolbox multiplies the rate by the number of values in the whole batch. Undo that.
     rates = _REGION * size(start - x, 2).double().cpu().numpy() / x.numel()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "At the first initialisation")
-        walker = kind(steps=steps, lr=rates, lr_num_decay=_DECAYS, binary_search_steps=0)
     model = foolbox.PyTorchModel(_Shielded(problem).eval(), (0, 1), x.device)
     try:
-        end = walker.run(model, x, problem.y, starting_points=start).detach().clamp(0, 1)
+        with warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", "At the first initialisation|The given NumPy array is not writable"
+            )
+            walker = kind(steps=steps, lr=rates, lr_num_decay=_DECAYS, binary_search_steps=0)
+            end = walker.run(model, x, problem.y, starting_points=start).detach().clamp(0, 1)
     except (AssertionError, ZeroDivisionError):
         # foolbox rejects a start, or its solver meets a zero gradient. Only that image keeps its start.
         if len(x) == 1:

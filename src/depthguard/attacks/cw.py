@@ -19,7 +19,7 @@ from depthguard.models.classifier import input_gradient
 from depthguard.numerics.norms import INF, TINY, dual, per_row, size
 from depthguard.specs import Count, NonNegative, Norm
 
-_RATE = {2: 0.3, INF: 0.5}  # Adam's first step, as a share of the typical change of a pixel
+_RATE = {2: 1.0, INF: 0.5}  # Adam's first step, as a share of the typical change of a pixel
 
 
 def cw(

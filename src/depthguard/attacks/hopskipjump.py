@@ -15,7 +15,7 @@ from depthguard.numerics.noise import Noise
 from depthguard.numerics.norms import direction, per_row, size
 from depthguard.specs import Count, Norm
 
-_PROBE = 0.1  # the length of a probe, as a share of the perturbation's
+_PROBE = 0.05  # the length of a probe, as a share of the perturbation's
 _BACKOFFS = 10
 
 

@@ -19,9 +19,8 @@ from depthguard.specs import Count, Norm
 
 Objective = Callable[[Problem, Tensor], Tensor]
 
-_FIRST_AREA = {INF: 0.3, 2: 0.3}  # of the image
-_HALVE_AT = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)  # shares of the schedule
-_SHORTEST_SCHEDULE = 10_000  # queries; a shorter run would reach tiny squares before it has used large ones
+_FIRST_AREA = 0.8  # of the image
+_HALVE_AT = (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)  # shares of the queries
 
 
 def square(problem: Problem, *, norm: Norm = INF, eps: Budget | None = None, steps: Count = 1000) -> Tensor:
@@ -52,7 +51,7 @@ def square_search(
         if not len(rows):
             break
         part = problem[rows]
-        area = _FIRST_AREA[norm] / 2 ** bisect_left(_HALVE_AT, step / max(steps, _SHORTEST_SCHEDULE))
+        area = _FIRST_AREA / 2 ** bisect_left(_HALVE_AT, step / steps)
         side = round(math.sqrt(area * x.shape[2] * x.shape[3]))
         draws = part.noise.uniform((5 + x.shape[1],), "square", step)
         proposal = change(part.x, delta[rows], radius[rows], side, draws)

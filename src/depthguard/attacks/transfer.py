@@ -40,14 +40,14 @@ def transfer(
 ) -> Tensor:
     """``model`` and ``weights`` are as on the command line.
 
-    Without ``mean`` and ``std``, the second model takes the victim's, unless its source brings its own.
+    Without ``mean`` and ``std``, the second model takes the victim's, unless it is from timm or Hugging Face.
     """
     second, victim, shape = _second_model(model, weights), problem.model, problem.x.shape[1:]
     assert isinstance(victim, Classifier)
     if (mean is None) != (std is None):
         raise DepthguardError("transfer: only one of mean and std was given: give both, or neither")
     if mean is None:
-        usual = second.preprocessing if second.preprocessing.mean else victim.preprocessing
+        usual = (second if _is_published(model) else victim).preprocessing
         mean, std = usual.mean, usual.std
     # Other specs share the loaded model, so this one's normalisation goes on a wrapper of its own.
     second = Classifier(second.model.to(problem.x.device), channel_values(mean, "mean"), std)
@@ -84,10 +84,17 @@ def _second_model(source: str, weights: str | None) -> Classifier:
 def _load(source: str, weights: str | None, stamps: tuple[object, ...]) -> Classifier:
     """``stamps`` makes a file that has been rewritten miss the cache."""
     try:
-        return load_classifier(source, None if weights is None else Path(weights).expanduser())
+        if _is_published(source):
+            return load_classifier(source, weights)
+        return load_classifier(source, weights, mean=0, std=1)
     except DepthguardError as error:
         message = str(error).replace("--weights", "weights=").replace("--model", "model=")
         raise DepthguardError(f"transfer: {message}") from error
+
+
+def _is_published(source: str) -> bool:
+    """Such a model comes with its own normalisation."""
+    return source.startswith(("timm:", "hf:"))
 
 
 def _files(source: str, weights: str | None) -> list[Path]:
