@@ -52,7 +52,7 @@ class AttackDist(Detector):
     ) -> Self:
         """``rivals`` is how many classes DeepFool tries at each step; the paper's setting is 9."""
         options = {"norm": norm, "steps": steps, "rivals": rivals or (attack == "deepfool" and _RIVALS)}
-        spec = attack + ":" + ",".join(f"{key}={value}" for key, value in options.items() if value)
+        spec = attack + ":" + ",".join(f"{key}={value:g}" for key, value in options.items() if value)
         detector = cls(spec.rstrip(":"), task.key, sides in ("2", "two"))
         classifier = task.classifier
         distances = task.clean[:_MOST_IMAGES].map(

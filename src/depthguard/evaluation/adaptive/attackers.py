@@ -20,7 +20,7 @@ from depthguard.evaluation.adaptive.whitebox import LEVEL
 from depthguard.guard.guard import Guard
 from depthguard.numerics.noise import Noise
 
-# A copy of a guard errs in other places than the real one, so its owner aims at this quantile of clean scores.
+# A copy errs in other places than the real guard, so its owner aims at this quantile of its clean scores.
 _AIM = 0.25
 _STATIC_STEPS = 10
 

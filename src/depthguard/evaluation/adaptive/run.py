@@ -84,6 +84,7 @@ def _parse(spec: str, rounded: bool) -> Attack:
         raise DepthguardError(f"eps={eps:g} cannot change an 8-bit image: give at least 1/255")
     if eps is not None and eps > 1 and norm == INF:
         raise DepthguardError(
-            f"adaptive: eps={eps:g} is more than the range of a pixel, [0, 1]; write eps={eps:g}/255 for levels"
+            f"adaptive: eps={eps:g} is more than the range of a pixel, [0, 1]; "
+            f"write eps={eps:g}/255 for levels"
         )
     return Attack("adaptive", Method(_adaptive, "adaptive", "budget", (2, INF)), options)
