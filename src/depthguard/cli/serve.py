@@ -1,0 +1,43 @@
+from typing import Annotated
+
+import typer
+
+from depthguard.cli.options import GuardFile, ModelOptions, takes_model
+from depthguard.cli.terminal import say
+from depthguard.errors import import_extra
+from depthguard.serving.settings import Settings
+
+
+@takes_model
+def serve(
+    model: ModelOptions,
+    guard: GuardFile,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    name: Annotated[str, typer.Option(help="The model's name in /v2/models/NAME.")] = Settings.name,
+    fpr: Annotated[float | None, typer.Option(help="Override the guard's false-alarm rate.")] = None,
+    labels_only: Annotated[
+        bool, typer.Option("--labels-only", help="Return the label and the flag, but no score.")
+    ] = False,
+    max_body_mb: Annotated[int, typer.Option(min=1, help="MiB in a request.")] = Settings.max_body_mb,
+    max_images: Annotated[int, typer.Option(min=1, help="Images in a request.")] = Settings.max_images,
+    max_pixels: Annotated[int, typer.Option(min=1, help="Pixels in a request.")] = Settings.max_pixels,
+    max_queue: Annotated[
+        int, typer.Option(min=1, help="Images that may await an answer; more get 503.")
+    ] = Settings.max_queue,
+) -> None:
+    """Check images over HTTP, by the Open Inference Protocol or as uploaded files.
+
+    If DEPTHGUARD_TOKEN is set, requests must carry it as a bearer token.
+    """
+    settings = Settings(name, labels_only, max_body_mb, max_images, max_pixels, max_queue)
+    for module in ("fastapi", "uvicorn", "prometheus_client", "python_multipart"):
+        import_extra(module, "serve")
+    from depthguard.serving.app import build_app
+    from depthguard.serving.server import listen, run
+
+    # The port first: a model can take long to load. Clients that come early wait for it.
+    with listen(host, port, settings) as listener:
+        loaded = model.guard(guard)
+        loaded.fpr = loaded.fpr if fpr is None else fpr
+        run(build_app(loaded, settings), listener, lambda url: say(f"Serving {name!r} at {url}"))

@@ -1,0 +1,136 @@
+"""The routes of the service."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from torch import Tensor
+
+from depthguard import __version__
+from depthguard.data.arrays import as_batch
+from depthguard.errors import DepthguardError
+from depthguard.guard.guard import Guard
+from depthguard.serving import protocol, uploads
+from depthguard.serving.admission import Room, check_images, check_pixels, check_token
+from depthguard.serving.batching import Batcher, CheckFailed, Columns
+from depthguard.serving.metrics import Counting, Metrics
+from depthguard.serving.settings import Settings
+
+T = TypeVar("T")
+
+
+def build_app(guard: Guard, settings: Settings) -> FastAPI:
+    """The service as an ASGI application, ready for its first request."""
+    # The first check compiles kernels, and shows before any client does whether the guard can run.
+    guard.check(torch.full((1, *guard._preprocessing.shape), 0.5))
+    service = _Service(guard, settings)
+
+    probes = APIRouter()
+    probes.get("/v2/health/live")(service.live)
+    probes.get("/v2/health/ready")(service.ready)
+    probes.get("/v2/models/{name}/ready")(service.model_ready)
+    private = APIRouter(dependencies=[Depends(service.authorise)] if settings.token else [])
+    private.post("/v2/models/{name}/infer")(service.infer)
+    private.post("/check")(service.check)
+    private.get("/v2")(service.server_metadata)
+    private.get("/v2/models/{name}")(service.model_metadata)
+    private.get("/metrics")(service.metrics)
+
+    app = FastAPI(openapi_url=None)
+    app.include_router(private)
+    app.include_router(probes)
+    app.add_middleware(Counting, metrics=service.counts)
+    for kind in (HTTPException, DepthguardError, CheckFailed, Exception):
+        app.add_exception_handler(kind, _refusal)
+    return app
+
+
+class _Service:
+    def __init__(self, guard: Guard, settings: Settings) -> None:
+        self._guard, self._settings = guard, settings
+        self._offered = ("label", "flagged") if settings.labels_only else tuple(protocol.OUTPUTS)
+        self._room = Room(settings)
+        self._batcher = Batcher(self._check_batch, settings.request_images)
+        # Few threads, since each may hold a full-size picture.
+        self._decoders = ThreadPoolExecutor(min(os.cpu_count() or 1, 4), "depthguard-decode")
+        self.counts = Metrics(guard.fpr, lambda: self._room.load.images)
+
+    async def authorise(self, request: Request) -> None:
+        assert self._settings.token is not None
+        check_token(request, self._settings.token)
+
+    async def live(self) -> Response:
+        return JSONResponse({"live": True})
+
+    async def ready(self) -> Response:
+        return JSONResponse({"live": True, "ready": True})
+
+    async def model_ready(self, name: str) -> Response:
+        self._check_name(name)
+        return JSONResponse({"name": name, "ready": True})
+
+    async def server_metadata(self) -> Response:
+        extensions = ["binary_tensor_data"]
+        return JSONResponse({"name": "depthguard", "version": __version__, "extensions": extensions})
+
+    async def model_metadata(self, name: str) -> Response:
+        self._check_name(name)
+        return JSONResponse(protocol.model_metadata(name, self._guard._preprocessing.shape, self._offered))
+
+    async def metrics(self) -> Response:
+        return Response(generate_latest(self.counts.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def infer(self, name: str, request: Request) -> Response:
+        self._check_name(name)
+        with self._room.place() as share:
+            body = await self._room.read_body(request, share)
+            json_length = request.headers.get(protocol.JSON_LENGTH)
+            asked = await self._aside(protocol.decode, body, json_length, self._offered)
+            check_images(len(asked.images), self._settings)
+            check_pixels(asked.pixels, self._settings)
+            self._room.grow(share, images=len(asked.images) - 1)
+            images = await self._aside(as_batch, asked.images, self._guard._preprocessing)
+            content, headers = protocol.encode(name, asked, await self._batcher.check(images))
+        return Response(content, headers=headers)
+
+    async def check(self, request: Request) -> Response:
+        with self._room.place() as share:
+            body = await self._room.read_body(request, share)
+            files = await uploads.parse(request.headers, body, self._settings)
+            self._room.grow(share, images=len(files) - 1)
+            images = await self._aside(uploads.read, files, self._guard._preprocessing, self._settings)
+            columns = await self._batcher.check(images)
+        results = [
+            {"input": file.name} | {output: columns[output][row].item() for output in self._offered}
+            for row, file in enumerate(files)
+        ]
+        return JSONResponse({"results": results})
+
+    def _check_name(self, name: str) -> None:
+        if name != self._settings.name:
+            raise HTTPException(404, f"there is no model {name!r}: this server has {self._settings.name!r}")
+
+    async def _aside(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Run off the event loop, which must stay free to answer probes and to refuse."""
+        return await asyncio.get_running_loop().run_in_executor(self._decoders, function, *arguments)
+
+    def _check_batch(self, images: Tensor) -> Columns:
+        verdicts = self._guard.check(images)
+        self.counts.count_batch(verdicts.flagged)
+        return {output: getattr(verdicts, output) for output in self._offered}
+
+
+async def _refusal(_: Request, error: Exception) -> Response:
+    """Every failure has the protocol's form. What went wrong inside goes to the log only."""
+    if isinstance(error, HTTPException):
+        return JSONResponse({"error": error.detail}, error.status_code, error.headers)
+    if isinstance(error, DepthguardError):
+        return JSONResponse({"error": str(error)}, 400)
+    return JSONResponse({"error": "the request could not be checked: the server's log has the cause"}, 500)

@@ -1,0 +1,102 @@
+"""Checking the images of concurrent requests together, on one thread that owns the model."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Columns = dict[str, np.ndarray]  # one entry for each image, under each output's name
+
+# How long the model may stand idle for a fuller batch: a share of the last batch's time, and at most this.
+_PATIENCE, _MOST_SECONDS = 0.25, 0.05
+
+_log = logging.getLogger("depthguard")
+
+
+class CheckFailed(Exception):
+    """The model or the detector raised on this request's images. The log has the traceback."""
+
+
+@dataclass(frozen=True)
+class _Job:
+    images: Tensor
+    answer: asyncio.Future[Columns]
+
+
+class Batcher:
+    """A batch is whatever arrived while the one before it ran, in order, up to ``most`` images.
+
+    Clients that wait for an answer before they ask again would settle into two half-size batches that
+    take turns. So after a batch there is a short wait for as many requests as it answered. A lone
+    client, or the first after a pause, never waits.
+    """
+
+    def __init__(self, check: Callable[[Tensor], Columns], most: int) -> None:
+        self._check, self._most = check, most
+        self._thread = ThreadPoolExecutor(1, "depthguard-model")
+        self._waiting: deque[_Job] = deque()
+        self._arrival = asyncio.Event()
+        self._working: asyncio.Task[None] | None = None
+
+    async def check(self, images: Tensor) -> Columns:
+        job = _Job(images, asyncio.get_running_loop().create_future())
+        self._waiting.append(job)
+        self._arrival.set()
+        if self._working is None or self._working.done():
+            self._working = asyncio.create_task(self._work())
+        return await job.answer
+
+    async def _work(self) -> None:
+        while self._waiting:
+            jobs, start = self._take(), time.monotonic()
+            await self._answer(jobs)
+            expected = len(self._waiting) + len(jobs)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(_PATIENCE * (time.monotonic() - start), _MOST_SECONDS)):
+                    while len(self._waiting) < expected and self._images_waiting() < self._most:
+                        self._arrival.clear()
+                        await self._arrival.wait()
+
+    def _images_waiting(self) -> int:
+        return sum(len(job.images) for job in self._waiting)
+
+    def _take(self) -> list[_Job]:
+        jobs = [self._waiting.popleft()]
+        room = self._most - len(jobs[0].images)
+        while self._waiting and (room := room - len(self._waiting[0].images)) >= 0:
+            jobs.append(self._waiting.popleft())
+        return jobs
+
+    async def _answer(self, jobs: list[_Job]) -> None:
+        """A batch that fails is halved until only the requests at fault fail."""
+        jobs = [job for job in jobs if not job.answer.cancelled()]
+        if not jobs:
+            return
+        try:
+            columns = await asyncio.get_running_loop().run_in_executor(
+                self._thread, lambda: self._check(torch.cat([job.images for job in jobs]))
+            )
+        except Exception:
+            if len(jobs) == 1:
+                _log.exception("the check of a request failed")
+                if not jobs[0].answer.cancelled():
+                    jobs[0].answer.set_exception(CheckFailed())
+                return
+        else:
+            start = 0
+            for job in jobs:
+                rows = slice(start, start := start + len(job.images))
+                if not job.answer.cancelled():
+                    job.answer.set_result({name: values[rows] for name, values in columns.items()})
+            return
+        # Outside the handler, whose traceback would keep the failed batch's memory.
+        await self._answer(jobs[: len(jobs) // 2])
+        await self._answer(jobs[len(jobs) // 2 :])

@@ -1,0 +1,55 @@
+"""Running the service on a port until a signal stops it."""
+
+import ipaddress
+import signal
+import socket
+from collections.abc import Callable
+
+import uvicorn
+from fastapi import FastAPI
+
+from depthguard.errors import DepthguardError, first_line, warn
+from depthguard.serving.settings import TOKEN_VARIABLE, Settings
+
+# Longer than load balancers keep an idle connection, so that they never write to a closed one.
+_KEEP_ALIVE_SECONDS = 75
+
+
+def listen(host: str, port: int, settings: Settings) -> socket.socket:
+    """Port 0 takes any free one."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host.strip("[]"), port), family=family)
+    except (OSError, TypeError) as error:
+        raise DepthguardError(
+            f"cannot listen on {host} port {port} ({first_line(error)}): choose another --host or --port"
+        ) from error
+    # Connections inherit this. Without it, each answer's body waits for the header to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if settings.token is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        warn(f"anyone who can reach {host} can query the guard: set {TOKEN_VARIABLE} to require a token")
+    return listener
+
+
+def run(app: FastAPI, listener: socket.socket, announce: Callable[[str], None]) -> None:
+    """On SIGTERM or SIGINT, stop listening, answer what was accepted, and return."""
+    server = uvicorn.Server(
+        uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+    )
+    # uvicorn raises the signal again once it has finished, which would end the process as killed.
+    stops = (signal.SIGTERM, signal.SIGINT)
+    before = [signal.signal(stop, lambda *_: setattr(server, "should_exit", True)) for stop in stops]
+    try:
+        host, port = listener.getsockname()[:2]
+        announce(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
+        server.run([listener])
+    finally:
+        for stop, handler in zip(stops, before, strict=True):
+            signal.signal(stop, handler)

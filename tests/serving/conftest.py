@@ -1,0 +1,97 @@
+"""Real servers on loopback."""
+
+import copy
+import threading
+from contextlib import ExitStack, contextmanager
+
+import httpx
+import pytest
+import uvicorn
+
+from depthguard.serving.app import build_app
+from depthguard.serving.server import listen
+from depthguard.serving.settings import TOKEN_VARIABLE, Settings
+
+
+@contextmanager
+def serving(guard, **options):
+    settings = Settings(**{"token": None} | options)
+    server = uvicorn.Server(uvicorn.Config(build_app(guard, settings), lifespan="off", log_config=None))
+    with listen("127.0.0.1", 0, settings) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            with httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@pytest.fixture(autouse=True)
+def no_token(monkeypatch):
+    monkeypatch.delenv(TOKEN_VARIABLE, raising=False)
+
+
+@pytest.fixture(scope="session")
+def client(digit_guard):
+    """A client of one server with the default settings."""
+    with serving(digit_guard) as client:
+        yield client
+
+
+@pytest.fixture
+def start(digit_guard):
+    """Start a server of its own, and give its client. ``before`` sees each batch before the guard does."""
+    with ExitStack() as servers:
+
+        def run(before=lambda images: None, **options):
+            guard = copy.copy(digit_guard)
+            client = servers.enter_context(serving(guard, **options))
+            guard.check = lambda images: (before(images), digit_guard.check(images))[1]
+            return client
+
+        yield run
+
+
+@pytest.fixture(scope="session")
+def images(digits):
+    """Digits that the guard has not seen, every fourth inverted so that some are flagged."""
+    x = digits[0][1000:1064].copy()
+    x[::4] = 255 - x[::4]
+    return x
+
+
+@pytest.fixture(scope="session")
+def expected(digit_guard, images):
+    verdicts = digit_guard.check(images)
+    assert 0 < verdicts.flagged.sum() < len(images)
+    return verdicts
+
+
+@pytest.fixture(scope="session")
+def agree(expected):
+    """Assert that columns of answers are the offline verdicts on ``images[rows]``."""
+
+    def check(columns, rows):
+        assert list(columns["label"]) == expected.label[rows].tolist()
+        assert list(columns["flagged"]) == expected.flagged[rows].tolist()
+        assert list(columns["score"]) == pytest.approx(expected.score[rows].tolist(), abs=2e-3)
+        assert list(columns["p_value"]) == pytest.approx(expected.p_value[rows].tolist(), abs=0.02)
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def infer():
+    """POST uint8 images as plain JSON. Keywords replace the input's fields."""
+
+    def post(client, x, request=None, headers=None, **fields):
+        tensor = {"name": "images", "datatype": "UINT8", "shape": list(x.shape), "data": x.ravel().tolist()}
+        body = {"inputs": [tensor | fields]} | (request or {})
+        response = client.post("/v2/models/guard/infer", json=body, headers=headers)
+        response.columns = {o["name"]: o["data"] for o in response.json().get("outputs", ())}
+        return response
+
+    return post

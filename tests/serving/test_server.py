@@ -1,0 +1,83 @@
+"""`depthguard serve`, as a process."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from http.client import HTTPConnection
+
+import pytest
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def test_sigterm_finishes_what_was_accepted(digit_guard_file, digit_guard, images):
+    command = [sys.executable, "-m", "depthguard", "serve", digit_guard_file, "--port", "0"]
+    command += ["--name", "digits", "--labels-only", "--fpr", "0.5"]
+    environment = os.environ | {"DEPTHGUARD_TOKEN": "sesame"}
+    with ExitStack() as stack:
+        server = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, env=environment))
+        stack.callback(server.kill)
+        address, _, port = server.stdout.readline().decode().split()[-1].rpartition(":")
+        assert address == "http://127.0.0.1"
+
+        def connect():
+            line = HTTPConnection("127.0.0.1", int(port), timeout=60)
+            stack.callback(line.close)
+            return line
+
+        idle = connect()
+        idle.request("GET", "/metrics")
+        assert (refused := idle.getresponse()).status == 401 and refused.read()
+
+        token, lines = {"Authorization": "Bearer sesame"}, []
+        for x in images[:8]:
+            tensor = {"name": "images", "datatype": "UINT8", "shape": [1, 28, 28, 1], "data": [x.tolist()]}
+            body = json.dumps({"inputs": [tensor]}).encode()
+            lines.append(connect())
+            # All but the closing brace, so that the request is surely unfinished when the signal comes.
+            headers = token | {"Content-Length": str(len(body))}
+            lines[-1].request("POST", "/v2/models/digits/infer", body[:-1], headers)
+        deadline, metrics = time.monotonic() + 60, b""
+        while b"depthguard_queued_images 8.0" not in metrics:
+            assert time.monotonic() < deadline
+            idle.request("GET", "/metrics", headers=token)
+            metrics = idle.getresponse().read()
+
+        server.send_signal(signal.SIGTERM)
+        while is_listening(int(port)):
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+        for line in lines:
+            line.send(b"}")
+        answers = [[o["data"][0] for o in json.load(line.getresponse())["outputs"]] for line in lines]
+        verdicts = digit_guard.check(images[:8], fpr=0.5)
+        assert answers == [list(pair) for pair in zip(verdicts.label, verdicts.flagged, strict=True)]
+        assert server.wait(60) == 0
+
+
+def test_a_port_in_use(cli, digit_guard_file):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        status, _, error = cli("serve", digit_guard_file, "--port", taken.getsockname()[1])
+    assert status == 2 and "--port" in error and error.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"), [(["--fpr", "1e-6"], "too few calibration images"), (["--name", "a b"], "URL")]
+)
+def test_a_service_that_could_not_answer_does_not_start(cli, digit_guard_file, options, cause):
+    status, out, error = cli("serve", digit_guard_file, "--port", 0, *options)
+    assert (status, out) == (2, "") and cause in error
+
+
+def test_without_the_extra(cli, digit_guard_file, monkeypatch):
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    status, _, error = cli("serve", digit_guard_file, "--port", 0)
+    assert status == 2 and "'serve' extra" in error

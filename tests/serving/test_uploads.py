@@ -1,0 +1,87 @@
+import csv
+import shutil
+import subprocess
+from io import BytesIO
+
+import numpy as np
+import pytest
+from PIL import Image
+
+
+def encoded(picture, kind="PNG", **options):
+    file = BytesIO()
+    picture.save(file, kind, **options)
+    return file.getvalue()
+
+
+def form(*contents):
+    return [("file", (f"{row}.png", content)) for row, content in enumerate(contents)]
+
+
+@pytest.fixture(scope="module")
+def png(images):
+    return encoded(Image.fromarray(images[0, :, :, 0]))
+
+
+def test_uploads_get_the_rows_of_a_scan(client, cli, digit_guard_file, images, tmp_path):
+    pictures = [Image.fromarray(x[:, :, 0]) for x in images[:4]]
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    files = {
+        "plain.png": encoded(pictures[0]),
+        "photo.jpg": encoded(pictures[1].resize((200, 150)).convert("RGB"), "JPEG", exif=turned),
+        "<b>é 猫.webp": encoded(pictures[2].convert("RGBA"), "WEBP"),
+        "palette.gif": encoded(pictures[3], "GIF"),
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    cli("scan", digit_guard_file, *(tmp_path / name for name in files), "--out", tmp_path / "rows.csv")
+    rows = csv.DictReader((tmp_path / "rows.csv").read_text("utf-8-sig").splitlines())
+    results = client.post("/check", files=[("file", item) for item in files.items()]).json()["results"]
+    assert [result["input"] for result in results] == list(files)
+    for result, row in zip(results, rows, strict=True):
+        assert (result["label"], result["flagged"]) == (int(row["label"]), row["flagged"] == "true")
+        assert result["score"] == pytest.approx(float(row["score"]), abs=2e-3)
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+def test_curl(client, png, tmp_path):
+    (tmp_path / "0.png").write_bytes(png)
+
+    def curl(field):
+        command = ["curl", "-s", "--noproxy", "*", "-F", field, str(client.base_url.join("/check"))]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+
+    assert curl("file=@0.png") == client.post("/check", files=form(png)).text
+    assert "file=@cat.jpg" in curl("file=0.png")
+
+
+@pytest.mark.parametrize("damage", [lambda png: b"", lambda png: b"text", lambda png: png[:100]])
+def test_an_unreadable_file_is_named(client, png, damage):
+    response = client.post("/check", files=form(png, damage(png)))
+    assert response.status_code == 400
+    assert "1.png" in response.json()["error"] and "BytesIO" not in response.text
+
+
+def test_a_form_that_is_cut_short_gets_no_verdicts(client, png):
+    whole = client.build_request("POST", "/check", files=form(png, png))
+    headers = {"Content-Type": whole.headers["Content-Type"]}
+    for end in (-20, -len(png) - 80, 10):
+        assert client.post("/check", content=whole.read()[:end], headers=headers).status_code == 400
+
+
+def test_a_body_that_is_not_a_form(client, png):
+    assert client.post("/check", content=png).status_code == 415
+    for kind in ("multipart/form-data", "multipart/form-data; boundary=x"):
+        assert client.post("/check", content=png, headers={"Content-Type": kind}).status_code == 400
+
+
+def test_limits_hold_before_any_file_is_decoded(start, png, monkeypatch):
+    client = start(max_images=3, max_pixels=3 * 784)
+    assert client.post("/check", files=form(png, png, png)).status_code == 200
+    monkeypatch.delattr("depthguard.serving.uploads.read_image")
+    wide = encoded(Image.fromarray(np.zeros((28, 57), np.uint8)))
+    for files, cause in (([png] * 4, "images"), ([png] * 50, "images"), ([png, wide], "pixels")):
+        response = client.post("/check", files=form(*files))
+        assert response.status_code == 413
+        assert f"too many {cause}" in response.json()["error"]
