@@ -78,7 +78,8 @@ def scan(
         from depthguard.serving.cluster import scan_rows
 
         load_guard = functools.partial(_load_guard, model, guard_file.resolve(), fpr)
-        rows = scan_rows(load_guard, items, ray or None, explain=bool(layout.signals))
+        gpu = model.device.startswith("cuda")
+        rows = scan_rows(load_guard, items, ray or None, explain=bool(layout.signals), gpu=gpu)
     # Rows that scroll by on a terminal are their own progress, and a bar would garble them.
     shown = rows if out is None and sys.stdout.isatty() else track(rows, "Scanning", len(listed) - kept)
     try:

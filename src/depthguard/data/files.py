@@ -46,7 +46,8 @@ def read_image(
                     f"it is too large, at {width}×{height}; the limit is {max_pixels:,} pixels, so resize it"
                 )
             with _one_at_a_time if width * height > _LARGE_PIXELS else nullcontext():
-                return from_picture(picture, preprocessing)
+                ImageOps.exif_transpose(picture, in_place=True)
+                return _pixels(picture, preprocessing)
     except DepthguardError as error:
         raise DepthguardError(f"cannot read {name}: {error}") from error
     except Exception as error:  # decoders raise many kinds of error on damaged bytes
@@ -55,12 +56,17 @@ def read_image(
 
 
 def from_picture(picture: Image.Image, preprocessing: Preprocessing) -> Tensor:
-    """Turn upright, convert and resize. Transparency is dropped, as by ``convert("RGB")``."""
+    """The same for a picture that is already open, which is left as it is."""
+    return _pixels(ImageOps.exif_transpose(picture), preprocessing)
+
+
+def _pixels(picture: Image.Image, preprocessing: Preprocessing) -> Tensor:
+    """Convert and resize. Transparency is dropped, as by ``convert("RGB")``."""
     if preprocessing.channels not in _MODES:
         raise DepthguardError(f"the model takes {preprocessing.channels} channels, so give it arrays")
     mode = _MODES[preprocessing.channels]
     bits = getattr(picture, "tag_v2", {}).get(_BITS_PER_SAMPLE, (16,))[0]
-    upright = _in_8_bits(ImageOps.exif_transpose(picture), bits)
+    upright = _in_8_bits(picture, bits)
     if "A" not in mode:
         upright.info.pop("transparency", None)
     fitted = fit_picture(upright if upright.mode == mode else upright.convert(mode), preprocessing)

@@ -48,8 +48,12 @@ def _fault(found: list[int], classes: Sequence[str] | None, n_classes: int) -> s
 
 
 def _index(label: str) -> int | None:
-    """Spreadsheets and pandas write 3 as 3.0 or 3,00. In 1,000 the comma may group digits instead."""
-    match = re.fullmatch(r"\+?(\d{1,9})(?:[.,]0{1,2})?", label)
+    """Programs write 12 as 12.0, 12,00 or 1.20E+01 too. In 1,000 the comma may group digits instead."""
+    if match := re.fullmatch(r"(\d)[.,](\d+)[eE]\+0?(\d)", label):
+        whole, rest = match[1] + match[2][: int(match[3])], match[2][int(match[3]) :]
+        # 1.23E+03 has lost its last digit.
+        return int(whole) if len(whole) > int(match[3]) and not rest.strip("0") else None
+    match = re.fullmatch(r"\+?(\d{1,9})(?:[.,](?:00?|0{4,}))?", label)
     return int(match[1]) if match else None
 
 

@@ -119,14 +119,17 @@ def _is_pair(data: Any) -> bool:
     """Whether this is ``(images, labels)``, and not two images."""
     if not isinstance(data, tuple | list) or len(data) != 2:
         return False
-    return data[1] is None or (not isinstance(data[1], _Picture) and _axes(data[1]) <= 2 < _axes(data[0]))
+    images, labels = data
+    if isinstance(images, list | tuple) and images and isinstance(images[0], _Picture):
+        return True
+    return labels is None or _axes(labels) <= 2 < _axes(images)
 
 
 def _axes(value: Any) -> int:
-    """``np.ndim``, without a copy, and for lists of pictures or of images that differ in size."""
+    """``np.ndim``, without a copy, and for lists of images that differ in size."""
     if isinstance(value, list | tuple):
-        return 3 if value and isinstance(value[0], _Picture) else 1 + (_axes(value[0]) if value else 0)
-    return np.ndim(value)
+        return 1 + (_axes(value[0]) if value else 0)
+    return getattr(value, "ndim", 1 if isinstance(value, range) else 0)
 
 
 def _split(item: Any) -> tuple[Any, Any]:

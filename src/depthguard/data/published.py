@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from depthguard.data.folders import Strays, walk
 from depthguard.errors import DepthguardError, first_line, warn
 
 Arrays = dict[str, np.ndarray]
@@ -33,6 +34,8 @@ def read_published(path: Path) -> Arrays | None:
     try:
         if path.is_dir():
             names = sorted(file.name for file in path.iterdir() if _split_of(file.name))
+            if names and any(walk(path, Strays())):  # its image files must not go unseen
+                return None
             parts = [_read_file(path / name) for name in _choose(names, split, path)]
         elif path.is_file() and path.name.lower().endswith(_ARCHIVES):
             parts = _read_tar(path, split)

@@ -146,7 +146,7 @@ def _stack_items(path: Path, stack: Stack) -> Iterator[Item]:
 
 def _printable(value: object) -> str:
     """Text that UTF-8 can hold. A file name may be any bytes."""
-    return os.fsencode(str(value)).decode("utf-8", "backslashreplace")
+    return str(value).encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
 
 
 def _decode(item: Item, preprocessing: Preprocessing) -> Tensor | str:
