@@ -10,11 +10,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from depthguard.attacks.run import attack
     from depthguard.errors import DepthguardError, DepthguardWarning
+    from depthguard.evaluation.adaptive.run import attack_guard
+    from depthguard.evaluation.compare import compare
+    from depthguard.evaluation.evaluate import evaluate
     from depthguard.guard.contract import check_detector
     from depthguard.guard.guard import Guard
     from depthguard.models.classifier import Classifier
     from depthguard.models.sources import load_classifier
     from depthguard.numerics.depth import HalfspaceMassDepth
+    from depthguard.serving.deployment import ray_deployment
 
 __version__ = "0.1.0"
 
@@ -25,8 +29,12 @@ __all__ = [
     "Guard",
     "HalfspaceMassDepth",
     "attack",
+    "attack_guard",
     "check_detector",
+    "compare",
+    "evaluate",
     "load_classifier",
+    "ray_deployment",
 ]
 
 _HOMES = {
@@ -36,8 +44,12 @@ _HOMES = {
     "Guard": "guard.guard",
     "HalfspaceMassDepth": "numerics.depth",
     "attack": "attacks.run",
+    "attack_guard": "evaluation.adaptive.run",
     "check_detector": "guard.contract",
+    "compare": "evaluation.compare",
+    "evaluate": "evaluation.evaluate",
     "load_classifier": "models.sources",
+    "ray_deployment": "serving.deployment",
 }
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from depthguard import __version__
-from depthguard.cli import attack, fit, inspect
+from depthguard.cli import attack, calibrate, compare, demo, evaluate, fit, inspect, scan, serve
 from depthguard.cli.terminal import complain, reporting
 from depthguard.errors import DepthguardError
 
@@ -17,8 +17,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (fit.fit, attack.attack, inspect.inspect):
-    app.command()(command)
+for command in (
+    demo.demo,
+    fit.fit,
+    scan.scan,
+    attack.attack,
+    evaluate.evaluate,
+    compare.compare,
+    inspect.inspect,
+    calibrate.calibrate,
+    serve.serve,
+):
+    app.command(cls=scan.ScanCommand if command is scan.scan else None)(command)
 
 
 def _print_version(asked: bool) -> None:
