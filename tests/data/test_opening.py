@@ -40,6 +40,7 @@ UNLABELLED = {
     "float64 array": FLOATS.double().numpy(),
     "big-endian": FLOATS.numpy().astype(">f4"),
     "negative strides": BYTES[..., ::-1].copy()[..., ::-1],
+    "reversed rows": BYTES[::-1].copy()[::-1],
     "read-only": np.frombuffer(BYTES.tobytes(), np.uint8).reshape(BYTES.shape),
     "list of arrays": list(BYTES),
     "list of tensors": list(FLOATS),
@@ -172,3 +173,11 @@ def test_attacked_images_are_traced_to_their_source():
     traced = with_sources(ImageSet.of((FLOATS[[2, 0, 4]] + 0.03).clamp(0, 1)), clean).ids
     assert traced[:2].tolist() == clean.ids[[2, 0]].tolist()
     assert traced[2] not in clean.ids
+
+
+def test_a_split_traces_even_strong_changes(small, digits):
+    clean = with_ids(open_images(digits[0][:200], small(channels=1)))
+    x = clean.load()
+    signs = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).sign()
+    traced = with_sources(ImageSet.of((x + 0.3 * signs).clamp(0, 1)), clean, always=True)
+    assert torch.equal(traced.ids, clean.ids)

@@ -73,6 +73,8 @@ def _as_tensor(images: Any) -> Tensor:
         return images.detach()
     try:
         array = np.asarray(images)
+        if min(array.strides, default=0) < 0:  # NumPy calls one reversed row contiguous, and torch refuses it
+            array = array.copy()
         return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
     except (TypeError, ValueError) as error:
         raise DepthguardError(f"cannot read a {type(images).__name__} as images: {_LAYOUTS}") from error

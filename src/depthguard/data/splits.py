@@ -20,19 +20,25 @@ def shuffled(images: ImageSet, seed: int) -> ImageSet:
     return images[first[Noise(ids).uniform((), "split", seed).argsort(stable=True)]]
 
 
-def with_sources(attacked: ImageSet, clean: ImageSet) -> ImageSet:
-    """Trace attacked images that do not name their source back to ``clean``, by their thumbnails."""
+def with_sources(attacked: ImageSet, clean: ImageSet, *, always: bool = False) -> ImageSet:
+    """Trace attacked images that do not name their source back to ``clean``, by their thumbnails.
+
+    One with no clear match counts as its own source, or with ``always`` gets the nearest. A split wants
+    that: a wrong guess only drops a row, while a missed source puts one image on both sides.
+    """
     if attacked.sources is not None or not len(attacked):
         return attacked
     known = torch.cat([_thumbnails(chunk.load()) for chunk in clean.chunks(64)])
     sources = []
     for chunk in attacked.chunks(256):
         x = chunk.load()
-        distances, nearest = torch.cdist(_thumbnails(x), known).topk(2, largest=False)
-        traced = distances[:, 0] <= _NEARER * distances[:, 1]
+        distances, nearest = torch.cdist(_thumbnails(x), known).topk(min(2, len(known)), largest=False)
+        traced = (distances[:, 0] <= _NEARER * distances[:, -1]) | always
         sources.append(torch.where(traced, clean.ids[nearest[:, 0]], image_ids(x)))
     return replace(attacked, sources=torch.cat(sources))
 
 
 def _thumbnails(x: Tensor) -> Tensor:
-    return F.adaptive_avg_pool2d(x, 16).flatten(1)
+    """Without brightness and contrast, which an attack shifts where it is clipped to [0, 1]."""
+    small = F.adaptive_avg_pool2d(x, 16).flatten(1)
+    return F.normalize(small - small.mean(1, keepdim=True))
