@@ -35,4 +35,7 @@ def demo(
     draw_examples(guard, test, out / "examples.png")
     show(evaluate(guard, test, out=out), out, report=True)
     say(f"Examples with their verdicts are in {out / 'examples.png'}")
-    say("Next, try: " + shlex.join(["depthguard", "scan", str(guard_file), str(test_file)]))
+    say(
+        "Next, try: "
+        + shlex.join(["depthguard", "scan", str(guard_file), str(test_file), "--out", str(out / "scan.csv")])
+    )

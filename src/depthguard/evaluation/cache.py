@@ -34,7 +34,7 @@ class AttackCache:
 
     def attack(self, images: ImageSet, attack: Attack) -> Attacked:
         size = max(self.classifier.profile(images.shape).batch_size, _SMALLEST_CHUNK)
-        return Attacked.join([self._chunk(chunk, attack) for chunk in images.chunks(size, "Chunks")])
+        return Attacked.join([self._chunk(chunk, attack) for chunk in images.chunks(size, "Images")])
 
     def _chunk(self, images: ImageSet, attack: Attack) -> Attacked:
         if self.folder is None:

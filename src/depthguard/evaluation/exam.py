@@ -115,6 +115,9 @@ class Exam:
             name = Path(part).name if isinstance(part, str | os.PathLike) else f"adversarial {index}"
             name = distinct_name(name, [*self.facts, *(item.name for item in self.planned)])
             trial, findings = trials.supplied(part, name, self._given, self.classifier, self.settings.rounded)
+            originals = self.originals(trial.positives)[1]
+            if originals.labels is not None and len(originals):  # a mistake on the clean image is no success
+                trial = trial.without(originals.ids[predictions(originals, self.classifier) != originals.y])
             fresh = trial.without(self._known)
             if used := len(trial.tried) - len(fresh.tried):
                 enough = len(fresh.tried) >= _FEWEST_IMAGES

@@ -87,10 +87,10 @@ class Scorecard:
 
     def _examples(self, positives: ImageSet, verdicts: Verdicts) -> list[Example]:
         """A caught image and a missed one, drawn by chance: neither the best nor the worst."""
-        examples, turn = [], len(self.outcomes)
+        examples, rng = [], np.random.default_rng(len(self.outcomes))
         for rows in (np.flatnonzero(verdicts.flagged), np.flatnonzero(~verdicts.flagged)):
             if len(rows):
-                row = int(rows[turn % len(rows)])
+                row = int(rng.choice(rows))
                 one = positives[torch.tensor([row])]
                 found, original = self.exam.originals(one)
                 truth = None if one.labels is None else int(one.y)

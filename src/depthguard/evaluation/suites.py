@@ -16,7 +16,7 @@ from depthguard.numerics.norms import INF
 def quick(shape: Shape, n_classes: int) -> list[str]:
     """Every family that needs no second model, at the budgets that are usual for such images."""
     if _like_digits(shape):
-        small, usual, shift, l2, l1 = 32, 64, 3, 3.0, 30.0
+        small, usual, shift, l2, l1 = 32, 64, 3, 2.0, 15.0
     else:
         small, usual, shift = (1, 4, 24) if _large(shape) else (2, 8, 8)
         l2, l1 = customary_budget(2, shape), customary_budget(1, shape)

@@ -29,7 +29,9 @@ def verdict(guard: Mapping[str, Any], failed: Sequence[str]) -> list[str]:
 
 def percent(rate: float) -> str:
     """Rounding never turns nearly all into all, or a few into none."""
-    return f"{rate:.1%}" if 0 < rate < 0.01 or 0.99 < rate < 1 else f"{rate:.0%}"
+    if 0 < rate < 0.01 or 0.99 < rate < 1:
+        return f"{min(max(rate, 0.001), 0.999):.1%}"
+    return f"{rate:.0%}"
 
 
 def _static(guard: Mapping[str, Any]) -> list[str]:
@@ -46,24 +48,26 @@ def _static(guard: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _adaptive(study: Mapping[str, Any] | None) -> str:
-    result = study and study["norms"].get("inf")
-    if not study or not result:
-        return "No attacker who knows the guard was tried. Expect one to do far better than these attacks."
-    attacker = result["attackers"]["file"]
-    # The smallest budget that does as well as any.
-    best = max(attacker["evaded"])
-    eps = result["budgets"][attacker["evaded"].index(best)]
-    text = (
-        f"An attacker who has the guard file gets past it on {percent(best)} of {study['images']} images "
-        f"at L∞ {budget_text(INF, eps)}"
+def telling_point(study: Mapping[str, Any]) -> tuple[float, str]:
+    """The file holder's evasion and L∞ budget where the curve levels off, not at its far end."""
+    result = study["norms"]["inf"]
+    curve = result["attackers"]["file"]["evaded"]
+    rate, eps = next(
+        point for point in zip(curve, result["budgets"], strict=True) if point[0] >= 0.9 * max(curve)
     )
-    if attacker["price"] is None:
-        return text + "."
-    return f"{text}, and needs {price_text(attacker)} the change that fools the bare model."
+    return rate, f"L∞ {budget_text(INF, eps)}"
+
+
+def _adaptive(study: Mapping[str, Any] | None) -> str:
+    if study is None:
+        return "No attacker who knows the guard was tried. Expect one to do far better than these attacks."
+    rate, budget = telling_point(study)
+    return (
+        f"An attacker who has the guard file gets past it on {percent(rate)} of {study['images']} images at "
+        f"{budget}, and needs {price_text(study['norms']['inf']['attackers']['file'])} the change that fools "
+        "the bare model."
+    )
 
 
 def price_text(attacker: Mapping[str, Any]) -> str:
-    if attacker["price"] is None:
-        return "–"
     return ("over " if attacker["price_is_lower_bound"] else "") + f"{attacker['price']:.1f}×"

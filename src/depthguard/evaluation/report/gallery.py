@@ -43,7 +43,7 @@ def _exhibit(attack: str, example: Example, verdicts: Verdicts, usual: dict[str,
     if example.original is not None:
         delta = example.attacked - example.original
         gain = 0.5 / max(float(delta.abs().max()), 1e-4)
-        magnified = f"change ×{gain:.0f}" if gain >= 2 else f"change ×{gain:.1f}"
+        magnified = f"change ×{round(gain, 1 if gain < 2 else 0):g}"
         pictures = {"clean": _picture(example.original), **pictures, magnified: _picture(0.5 + gain * delta)}
     moved = {name: float(values[row]) - usual.get(name, 0) for name, values in verdicts.signals.items()}
     signals = dict(sorted(moved.items(), key=lambda item: -abs(item[1]))[:2])

@@ -10,8 +10,8 @@ from depthguard.evaluation.report import charts
 from depthguard.evaluation.report.gallery import gallery
 from depthguard.evaluation.results import GROUPS
 from depthguard.evaluation.scorecard import Scorecard
-from depthguard.evaluation.suites import SETTINGS, budget_text, norm_name
-from depthguard.evaluation.verdict import ATTACKERS, percent, price_text
+from depthguard.evaluation.suites import SETTINGS, norm_name
+from depthguard.evaluation.verdict import ATTACKERS, percent, price_text, telling_point
 
 _MOST_CLASSES = 20
 
@@ -29,7 +29,7 @@ def render(results: Mapping[str, Any], cards: Sequence[Scorecard]) -> str:
         "points": lambda rate: "–" if rate is None else f"{100 * rate:.1f}",
         "percent": percent,
         "price": price_text,
-        "budget": lambda eps, norm: budget_text(float(norm), eps),
+        "telling_point": telling_point,
         "norm": lambda norm: norm_name(float(norm)),
         "class_name": lambda index: names[index] if names else str(index),
     }

@@ -1,0 +1,45 @@
+import json
+
+import numpy as np
+import pytest
+
+import depthguard as dg
+
+
+@pytest.fixture
+def test_file(digits, tmp_path):
+    np.savez(tmp_path / "test.npz", x=digits[0][1000:1080], y=digits[1][1000:1080])
+    return tmp_path / "test.npz"
+
+
+def test_the_quick_suite_prints_a_table_and_a_verdict(cli, digit_guard_file, test_file, tmp_path):
+    out = tmp_path / "[red]report"
+    status, printed, _ = cli(
+        "evaluate", digit_guard_file, "--data", test_file, "--out", out, "--max-attacked", 4, "--no-adaptive"
+    )
+    results = json.loads((out / "results.json").read_text())
+    assert (status, results["suite"], len(results["attacks"])) == (0, "quick", 10)
+    for expected in (*results["attacks"], *results["guards"]["guard"]["verdict"], str(out / "report.html")):
+        assert expected in printed
+    assert "warning: Some attacks are too weak" in printed
+    assert (out / "report.html").exists()
+
+
+def test_the_adaptive_suite_shows_each_attacker(cli, lenet, digits, test_file, tmp_path):
+    dg.Guard(lenet, "softmax").fit(digits[0][:100]).save(guard := tmp_path / "guard.safetensors")
+    status, printed, _ = cli(
+        "evaluate", guard, "--data", test_file, "--out", tmp_path, "--suite", "adaptive", "--max-attacked", 2
+    )
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert status == 0
+    for expected in ("knows the model", "knows the method", "has the guard file", "in L2", "in L∞"):
+        assert expected in printed
+        assert expected in page
+
+
+def test_a_bad_suite_is_one_line(cli, digit_guard_file, test_file, tmp_path):
+    status, _, error = cli(
+        "evaluate", digit_guard_file, "--data", test_file, "--out", tmp_path, "--suite", "x"
+    )
+    assert (status, error.count("\n")) == (2, 1)
+    assert "choose from quick" in error

@@ -1,0 +1,106 @@
+import copy
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import depthguard as dg
+from depthguard.attacks.registry import Attack
+from depthguard.attacks.run import attack_images
+from depthguard.data.opening import open_images
+from depthguard.evaluation import cache
+from depthguard.evaluation.cache import AttackCache
+
+FGSM = Attack.parse("fgsm:eps=0.2")
+
+
+@pytest.fixture
+def made(monkeypatch):
+    """The size of each chunk that was attacked, not read."""
+    sizes = []
+
+    def counting(classifier, images, *arguments):
+        sizes.append(len(images))
+        return attack_images(classifier, images, *arguments)
+
+    monkeypatch.setattr(cache, "attack_images", counting)
+    return sizes
+
+
+@pytest.fixture
+def run(lenet, digits, tmp_path):
+    images = open_images((digits[0][:12], digits[1][:12]), lenet)
+
+    def run(classifier=lenet, images=images, attack=FGSM, seed=0, rounded=True):
+        return AttackCache(tmp_path, classifier, seed, rounded).attack(images, attack)
+
+    run.images = images
+    return run
+
+
+def test_a_second_run_reads_what_the_first_made(run, made):
+    first, second = run(), run(attack=Attack.parse("fgsm:norm=inf,eps=1/5"))
+    assert made == [12]
+    for name, array in vars(first).items():
+        np.testing.assert_array_equal(vars(second)[name], array)
+
+
+def test_a_changed_setting_is_never_served_stale(run, made, lenet, monkeypatch):
+    retrained, edited = copy.deepcopy(lenet.model), copy.deepcopy(lenet.model)
+    with torch.no_grad():
+        retrained.linear.bias += 1e-5
+    edited.hidden2[1] = torch.nn.Tanh()  # the same weights
+    changes = [
+        {},
+        {"seed": 1},
+        {"rounded": False},
+        {"attack": Attack.parse("fgsm:eps=0.1")},
+        {"images": run.images[torch.arange(12).flip(0)]},
+        {"images": replace(run.images, labels=run.images.y.roll(1))},
+        {"classifier": dg.Classifier(lenet.model, 0.0, 1.00001)},
+        {"classifier": dg.Classifier(retrained)},
+        {"classifier": dg.Classifier(edited)},
+    ]
+    for count, change in enumerate(changes, 1):
+        run(**change)
+        assert len(made) == count, change
+    monkeypatch.setattr(cache, "_source_digest", lambda: "another release")
+    run(seed=1)
+    assert len(made) == len(changes) + 1
+
+
+def test_a_killed_run_resumes(run, made, lenet, digits, monkeypatch):
+    size = lenet.profile((1, 28, 28)).batch_size
+    images, counting = open_images((digits[0][: size + 5], digits[1][: size + 5]), lenet), cache.attack_images
+
+    def dying(*arguments):
+        if made:
+            raise KeyboardInterrupt
+        return counting(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(cache, "attack_images", dying)
+        run(images=images)
+    np.testing.assert_array_equal(run(images=images).x, attack_images(lenet, images, FGSM, 0).x)
+    assert made == [size, 5]
+
+
+@pytest.mark.parametrize("kept", [0, 200, -50])
+def test_a_damaged_file_is_made_again(run, made, tmp_path, kept):
+    first = run()
+    (path,) = tmp_path.glob("*.npz")
+    path.write_bytes(path.read_bytes()[:kept])
+    np.testing.assert_array_equal(run().x, first.x)
+    assert len(made) == 2
+
+
+def test_runs_that_share_a_folder_make_a_chunk_once(run, made, monkeypatch):
+    counting = cache.attack_images
+    monkeypatch.setattr(cache, "attack_images", lambda *arguments: time.sleep(0.2) or counting(*arguments))
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: run(), range(2))
+    np.testing.assert_array_equal(first.x, second.x)
+    assert made == [12]
