@@ -2,7 +2,7 @@
 
     python -m benchmarks.train lenet5 --data train.npz --test test.npz --out runs/mnist/lenet5.safetensors
 
-The networks take pixels in [0, 1], so they need no --mean or --std. A killed run resumes at its last epoch.
+The networks take pixels in [0, 1]: use --mean 0 --std 1. A killed run resumes at its last epoch.
 """
 
 import argparse

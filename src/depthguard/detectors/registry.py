@@ -13,9 +13,12 @@ from depthguard.detectors.baselines.mahalanobis import Mahalanobis
 from depthguard.detectors.baselines.mc_dropout import McDropout
 from depthguard.detectors.baselines.nss import Nss
 from depthguard.detectors.baselines.softmax import Softmax
+from depthguard.detectors.fusion.detector import Fusion, FusionClean
 from depthguard.detectors.hamper import Hamper
 
 DETECTORS: dict[str, type[Detector]] = {
+    "fusion": Fusion,
+    "fusion-clean": FusionClean,
     "hamper": Hamper,
     "attackdist": AttackDist,
     "softmax": Softmax,

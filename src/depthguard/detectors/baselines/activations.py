@@ -25,14 +25,15 @@ class Pooling:
     rectify: bool = False
 
     def __call__(self, output: Tensor) -> Tensor:
-        output = output.relu() if self.rectify else output
+        # A copy, since pooling keeps its input for the gradient and the model may overwrite it.
+        output = output.relu() if self.rectify else output.clone()
         if output[0].numel() <= self.size:
-            return output.flatten(1).clone()
+            return output.flatten(1)
         by_channel = model_layers.channels_first(output)
         positions = self.size // by_channel.shape[1]
         if positions <= 1:
             return by_channel.mean(2)
-        if output.ndim == 4:
+        if output.ndim == 4 and output.shape[1] == by_channel.shape[1]:
             return F.adaptive_avg_pool2d(output, math.isqrt(positions)).flatten(1)
         return F.adaptive_avg_pool1d(by_channel, positions).flatten(1)
 
@@ -82,4 +83,4 @@ def stem_and_stages(layers: Sequence[Layer]) -> list[Layer]:
 
 
 def _width(layer: Layer) -> int:
-    return layer.shape[-1] if len(layer.shape) == 2 else layer.shape[0]
+    return model_layers.channels_first(torch.empty(1, *layer.shape, device="meta")).shape[1]

@@ -42,7 +42,8 @@ class Embedding:
     @classmethod
     def fit(cls, pooling: Pooling, points: Tensor, dimensions: int) -> "Embedding":
         centre = points.mean(0)
-        axes = torch.linalg.eigh(((points - centre).T @ (points - centre)).cpu()).eigenvectors.flip(1)
+        scatter = ((points - centre).T @ (points - centre)).cpu().double()
+        axes = torch.linalg.eigh(scatter).eigenvectors.flip(1)
         return cls(pooling, centre, axes[:, :dimensions].contiguous().to(points))
 
     def __call__(self, output: Tensor) -> Tensor:

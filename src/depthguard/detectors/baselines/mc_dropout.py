@@ -4,7 +4,7 @@ over the classes.
 A model with no dropout of its own gets it on its main parts, at the highest rate that it can bear.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
 import torch
@@ -43,14 +43,14 @@ class McDropout(Detector):
         names = [
             x.name for x in (model_layers.named(known, layers) if layers else model_layers.blocks(known))
         ]
-        choices = [Thinning(dict.fromkeys(names, p), task.key) for p in ([rate] if rate else _RATES)]
-        bearable = (thinning for thinning in choices[:-1] if _agreement(task, thinning) >= _AGREEMENT)
-        return cls(next(bearable, choices[-1]), passes, True)
+        trials = [
+            cls(Thinning(dict.fromkeys(names, p), task.key), 4, True) for p in ([rate] if rate else _RATES)
+        ]
+        bearable = (trial for trial in trials[:-1] if trial._agreement(task) >= _AGREEMENT)
+        return replace(next(bearable, trials[-1]), passes=passes)
 
     def uncertainty(self, classifier: Classifier, x: Tensor) -> Tensor:
-        at_once = max(classifier.profile(x.shape[1:]).batch_size // len(x), 1)
-        groups = [range(self.passes)[start : start + at_once] for start in range(0, self.passes, at_once)]
-        probabilities = torch.cat([self.thinning(classifier, x.detach(), g).softmax(2) for g in groups])
+        probabilities = self._probabilities(classifier, x.detach())
         deviations = probabilities - probabilities.mean(0)
         variance = deviations.square().mean((0, 2))
         if not x.requires_grad:
@@ -58,8 +58,9 @@ class McDropout(Detector):
         # The exact gradient, a group at a time: the graphs of all passes would not fit in memory at once.
         probe, slope = x.detach().requires_grad_(), torch.zeros_like(x)
         weights = 2 * deviations / deviations[:, 0].numel()
-        for group, weight in zip(groups, weights.split(at_once), strict=True):
-            slope += input_gradient(self.thinning(classifier, probe, group).softmax(2) * weight, probe)
+        for group in self._groups(classifier, x):
+            thinned = self.thinning(classifier, probe, group).softmax(2)
+            slope += input_gradient(thinned * weights[group.start : group.stop], probe)
         return variance + ((x - x.detach()) * slope).sum((1, 2, 3))
 
     def score(self, classifier: Classifier, x: Tensor) -> Scored:
@@ -72,12 +73,19 @@ class McDropout(Detector):
             "passes": self.passes,
         }
 
+    def _groups(self, classifier: Classifier, x: Tensor) -> list[range]:
+        """The passes, in runs that fill one batch."""
+        at_once = max(classifier.profile(x.shape[1:]).batch_size // len(x), 1)
+        return [range(self.passes)[start : start + at_once] for start in range(0, self.passes, at_once)]
 
-def _agreement(task: Task, thinning: Thinning) -> float:
-    """The share of labels that a pass keeps, over 8 passes with 32 fitting images each."""
-    classifier, kept = task.classifier, []
-    for index, images in enumerate(task.clean[:256].chunks(32)):
-        for x in images.batches(classifier):
-            thinned = thinning(classifier, x, range(index, index + 1))[0]
-            kept.append(thinned.argmax(1) == classifier(x).argmax(1))
-    return float(torch.cat(kept).float().mean())
+    def _probabilities(self, classifier: Classifier, x: Tensor) -> Tensor:
+        return torch.cat([self.thinning(classifier, x, g).softmax(2) for g in self._groups(classifier, x)])
+
+    def _agreement(self, task: Task) -> float:
+        """The share of the fitting images' labels that a pass keeps."""
+        classifier = task.classifier
+
+        def kept(x: Tensor) -> Tensor:
+            return (self._probabilities(classifier, x).argmax(2) == classifier(x).argmax(1)).flatten()
+
+        return float(task.clean[:128].map(kept, classifier).float().mean())
