@@ -1,0 +1,1 @@
+"""The tables of the HAMPER and AttackDist papers, measured again."""
