@@ -46,6 +46,8 @@ class Detector(ABC):
     """
 
     uses_reference: ClassVar[bool] = True
+    # The holdout gives up a part as the reference only if that makes this many images for each class.
+    fewest_per_class: ClassVar[int] = 0
     uses_attacks: ClassVar[bool] = False
     # Whether `score` passes a useful gradient back to an image that asks for one.
     differentiable: ClassVar[bool] = True

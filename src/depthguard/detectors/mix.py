@@ -3,6 +3,7 @@
 Budgets are multiples of the model's typical distance to its boundary, so one recipe suits any data set.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -21,6 +22,7 @@ from depthguard.numerics.norms import INF
 from depthguard.progress import track
 
 _LARGEST_CHANGE = 0.5  # for each pixel
+_BLACK_BOX = ("query", "spatial")
 
 
 @dataclass(frozen=True)
@@ -58,13 +60,13 @@ def require_some(parts: Sequence[ImageSet]) -> ImageSet:
 def generate(task: Task, recipe: Sequence[Ingredient]) -> Iterator[tuple[Attack, ImageSet]]:
     """The successes of each attack at each budget. The fitting images take turns."""
     classifier, clean = task.classifier, task.clean
-    typical, start = _typical_distances(task), 0
     plan = [(Attack.parse(item.spec), multiple, item.share) for item in recipe for multiple in item.multiples]
+    typical, start = _typical_distances(task, any(a.method.family not in _BLACK_BOX for a, _, _ in plan)), 0
     for turn, (attack, multiple, share) in enumerate(track(plan, "Making training attacks", len(plan))):
         if attack.method.family in task.withheld:
             continue
         if attack.method.kind == "budget" and attack.norm is not None:
-            widest = _LARGEST_CHANGE * clean[:1].load().numel() ** (1 / attack.norm)
+            widest = _LARGEST_CHANGE * math.prod(clean.shape) ** (1 / attack.norm)
             eps = min(multiple * typical[attack.norm], widest)
             attack = attack.with_options(eps=max(round(eps * 255), 1) / 255)
         count = min(max(round(share * len(clean)), 8), len(clean))
@@ -73,8 +75,10 @@ def generate(task: Task, recipe: Sequence[Ingredient]) -> Iterator[tuple[Attack,
         yield attack, open_adversarial(attacked, classifier, classifier.preprocessing)
 
 
-def _typical_distances(task: Task) -> dict[float, float]:
-    """The median distance to the boundary, in each norm."""
+def _typical_distances(task: Task, gradients: bool) -> dict[float, float]:
+    """The median distance to the boundary, in each norm. Without gradients, one level in every pixel."""
+    if not gradients:
+        return {norm: math.prod(task.clean.shape) ** (1 / norm) / 255 for norm in (1, 2, INF)}
     classifier, sample = task.classifier, task.clean[:48]
 
     def median(norm: float) -> float:
@@ -88,4 +92,4 @@ def _typical_distances(task: Task) -> dict[float, float]:
 
     l2, linf = median(2), median(INF)
     # A perturbation's L1 size is about its L2 size squared over its largest value; sparse ones need less.
-    return {2: l2, INF: linf, 1: l2**2 / max(linf, 1e-9) / 4}
+    return {2: l2, INF: max(linf, 1 / 255), 1: l2**2 / max(linf, 1e-9) / 4}

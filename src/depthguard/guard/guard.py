@@ -65,10 +65,10 @@ class Guard:
         if not isinstance(seed, Integral):
             raise DepthguardError(f"seed={seed!r}: give a whole number")
         parse_detector(detector)
-        self.classifier = classifier
-        self.detector = detector
-        self.fpr = conformal.check_rate(fpr)
-        self.seed = int(seed)
+        self.classifier: Classifier = classifier
+        self.detector: str = detector
+        self.fpr: float = conformal.check_rate(fpr)
+        self.seed: int = int(seed)
         self._fitted: tuple[Record, Detector] | None = None
 
     def fit(
@@ -87,7 +87,12 @@ class Guard:
             preprocessing = replace(classifier.preprocessing, channels=images.shape[0], size=images.shape[1:])
             described = None if reference is None else open_images(reference, classifier, preprocessing)
             split = split_holdout(
-                images, described, needs_reference=kind.uses_reference, fpr=self.fpr, seed=self.seed
+                images,
+                described,
+                needs_reference=kind.uses_reference,
+                smallest_reference=kind.fewest_per_class * classifier.profile(images.shape).n_classes,
+                fpr=self.fpr,
+                seed=self.seed,
             )
             accuracy = _accuracy(split.calibration, classifier)
             attacked = None

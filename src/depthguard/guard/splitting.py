@@ -24,7 +24,13 @@ class Split:
 
 
 def split_holdout(
-    holdout: ImageSet, reference: ImageSet | None, *, needs_reference: bool, fpr: float, seed: int
+    holdout: ImageSet,
+    reference: ImageSet | None,
+    *,
+    needs_reference: bool,
+    smallest_reference: int = 0,
+    fpr: float,
+    seed: int,
 ) -> Split:
     """The calibration part depends only on the images, the rate and the seed, not on the detector."""
     holdout = shuffled(with_ids(holdout), seed)
@@ -50,13 +56,14 @@ def split_holdout(
         if not shared.all():
             return Split(reference[~shared], rest, calibration)
     cut = round(_REFERENCE_SHARE * len(rest))
+    cut = cut if cut >= smallest_reference else 0
     return Split(rest[:cut], rest[cut:], calibration)
 
 
 def usable_attacks(parts: Sequence[ImageSet], split: Split) -> ImageSet:
     """The attacks that a detector may learn from: all but those made from calibration images."""
-    known = ImageSet.join([split.calibration, split.fitting])
-    attacked = ImageSet.join([with_sources(part, known) for part in parts])
+    known = ImageSet.join([split.calibration, split.fitting, split.reference])
+    attacked = ImageSet.join([with_sources(part, known, always=True) for part in parts])
     if len(attacked):
         attacked = attacked[~torch.isin(attacked.ids, split.calibration.ids)]
     if not len(attacked):

@@ -90,7 +90,9 @@ class HalfspaceMassDepth:
 
 
 def _as_points(values: Any, name: str) -> Tensor:
-    points = values.detach() if torch.is_tensor(values) else torch.from_numpy(np.require(values, None, ["C", "W"]))
+    points = (
+        values.detach() if torch.is_tensor(values) else torch.from_numpy(np.require(values, None, ["C", "W"]))
+    )
     if points.ndim != 2 or not points.shape[1]:
         raise DepthguardError(f"{name} has shape {tuple(points.shape)}: give an N×d array")
     if points.dtype != torch.float32:

@@ -1,0 +1,59 @@
+"""What fusion learns from: benign changes to the fitting images, and attacks on them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from depthguard.data import corruptions
+from depthguard.data.imageset import ImageSet
+from depthguard.detectors.base import Task
+from depthguard.detectors.mix import Ingredient
+
+# Attacks that need only the model's outputs.
+QUERIES = (
+    Ingredient("square:steps=30", (8,), 0.2),
+    Ingredient("square:steps=15", (24,), 0.08),
+    Ingredient("square:norm=2,steps=15", (16,), 0.05),
+    Ingredient("spatial:steps=5", share=0.15),
+    Ingredient("spatial:steps=5,fill=edge", share=0.05),
+)
+GRADIENTS = (
+    Ingredient("fgsm", (1, 2, 4, 8), 0.18),
+    Ingredient("fgsm", (32,), 0.06),
+    Ingredient("pgd:steps=5", (1, 2, 4, 8, 32), 0.06),
+    Ingredient("bim:norm=2,steps=5", (1, 2), 0.18),
+    Ingredient("bim:norm=2,steps=5", (4, 8), 0.06),
+    Ingredient("pgd:norm=1,steps=5", (2, 6), 0.07),
+    Ingredient("deepfool:rivals=1,steps=10", share=0.2),
+    Ingredient("diverse:steps=5", (2, 4, 8), 0.15),
+    Ingredient("diverse:norm=2,steps=5", (3, 6), 0.1),
+)
+
+_FEWEST_BENIGN = 1000  # a small fitting set is changed twice over
+
+
+def benign_changes(task: Task) -> ImageSet:
+    """The fitting images, each changed in one of the ways that honest traffic is."""
+    changes: list[Callable[[Tensor], Tensor]] = [
+        *(partial(corruptions.jpeg, quality=quality) for quality in (60, 80, 92)),
+        *(partial(corruptions.noise, sigma=levels / 255, key=task.key) for levels in (1.2, 3, 6)),
+        partial(corruptions.blur, sigma=0.5),
+        *(partial(corruptions.brightness, factor=factor) for factor in (0.75, 1.25)),
+    ]
+    turns = torch.arange(len(task.clean))
+    parts = []
+    for index, change in enumerate(changes):
+        due = (turns - index) % len(changes)
+        part = task.clean[(due == 0) | ((due == 4) & (len(turns) < _FEWEST_BENIGN))]
+        if len(part):
+            parts.append(replace(part, read=_changed(part.read, change)))
+    return ImageSet.join(parts)
+
+
+def _changed(
+    read: Callable[[Tensor], Tensor], change: Callable[[Tensor], Tensor]
+) -> Callable[[Tensor], Tensor]:
+    return lambda rows: change(read(rows))
