@@ -25,20 +25,23 @@ def to_boundary(problem: Problem, fooling: Tensor, norm: float, halvings: int) -
 
 
 def random_start(problem: Problem) -> tuple[Tensor, Tensor]:
-    """Any image that fools the model, however far away, and the rows for which one was found.
-
-    A model tends to give all fine noise one class, so the tries run through coarser noise as well.
-    """
+    """Any image that fools the model, however far away, and the rows for which one was found."""
     result = problem.x.clone()
     found = torch.zeros_like(problem.y, dtype=torch.bool)
-    channels, height, width = result.shape[1:]
     for attempt in range(_TRIES):
         rows = (~found).nonzero()[:, 0]
         if not len(rows):
             break
-        part, grain = problem[rows], 2 ** (attempt % max(height, width).bit_length())
-        coarse = part.noise.uniform((channels, -(-height // grain), -(-width // grain)), "start", attempt)
-        trial = coarse.repeat_interleave(grain, 2).repeat_interleave(grain, 3)[..., :height, :width]
+        part = problem[rows]
+        trial = random_image(part, attempt)
         found[rows] = works = part.fools(trial)
         result[rows] = torch.where(per_row(works, trial), trial, part.x)
     return result, found
+
+
+def random_image(problem: Problem, attempt: int) -> Tensor:
+    """A model tends to give all fine noise one class, so the attempts run through coarser noise as well."""
+    channels, height, width = problem.x.shape[1:]
+    grain = 2 ** (attempt % max(height, width).bit_length())
+    coarse = problem.noise.uniform((channels, -(-height // grain), -(-width // grain)), "start", attempt)
+    return coarse.repeat_interleave(grain, 2).repeat_interleave(grain, 3)[..., :height, :width]

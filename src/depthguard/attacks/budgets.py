@@ -36,7 +36,7 @@ def round_within(x: Tensor, candidate: Tensor, norm: float, eps: float | Tensor)
     delta = delta * torch.linspace(1, 1.02, delta[0].numel(), device=x.device).view_as(delta[0])
     low, high = torch.full_like(allowed, -3), torch.full_like(allowed, 5)  # log2 of the scale
     best = origin
-    for _ in range(12):
+    for _ in range(16):
         middle = (low + high) / 2
         trial = (origin + (delta * per_row(2**middle, x)).round()).clamp(0, 255)
         fits = size(trial - origin, norm) <= allowed

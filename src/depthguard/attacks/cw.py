@@ -20,6 +20,7 @@ from depthguard.numerics.norms import INF, TINY, dual, per_row, size
 from depthguard.specs import Count, NonNegative, Norm
 
 _RATE = {2: 1.0, INF: 0.5}  # Adam's first step, as a share of the typical change of a pixel
+_SETTLED = 1.3  # the search for c ends once it is known to within this factor
 
 
 def cw(
@@ -32,7 +33,7 @@ def cw(
     confidence: NonNegative = 0.0,
     target: Target | None = None,
 ) -> Tensor:
-    """Each of ``searches`` takes ``steps``. An image on which they all fail comes back as it was."""
+    """Each of up to ``searches`` takes ``steps``. An image on which they all fail comes back as it was."""
     problem = aimed(problem, target, confidence)
     best = _Best(problem, norm)
     shortfall, slope = best.visit(problem.x)
@@ -50,7 +51,7 @@ class _Best:
     """The nearest fooling image that each row has visited."""
 
     def __init__(self, problem: Problem, norm: float) -> None:
-        self.problem, self.norm, self.image = problem, norm, problem.x
+        self.problem, self.norm, self.image = problem, norm, problem.x.clone()
         self.distance = torch.full((len(problem.x),), torch.inf, device=problem.x.device)
 
     def visit(self, image: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,20 +84,30 @@ class _Adam:
 def _search_weight(
     problem: Problem, best: _Best, guess: Tensor, weight: Tensor, steps: int, searches: int
 ) -> None:
-    x = current = problem.x
+    current = problem.x.clone()
     low, high = torch.zeros_like(weight), torch.full_like(weight, torch.inf)
     for _ in range(searches):
-        adam, worked = _Adam(x), torch.zeros_like(problem.y, dtype=torch.bool)
+        rows = (high > _SETTLED * low).nonzero()[:, 0]
+        if not len(rows):
+            break
         guess = torch.where(best.distance.isfinite(), best.distance, guess)
-        rate = per_row(_RATE[2] * guess / math.sqrt(x[0].numel()), x)
-        for step in range(steps):
-            value, slope = best.visit(current)
-            worked |= value < 0
-            gradient = 2 * (current - x) + per_row(weight * (value >= 0), x) * slope
-            current = (current - rate * _fade(step, steps) * adam(gradient)).clamp(0, 1)
-        low, high = torch.where(worked, low, weight), torch.where(worked, weight, high)
+        found = _Best(problem[rows], 2)
+        current[rows] = _descend(found, current[rows], guess[rows], weight[rows], steps)
+        nearer, worked = found.distance < best.distance[rows], found.distance.isfinite()
+        best.image[rows[nearer]], best.distance[rows[nearer]] = found.image[nearer], found.distance[nearer]
+        high[rows[worked]], low[rows[~worked]] = weight[rows[worked]], weight[rows[~worked]]
         weight = torch.where(high.isfinite(), (low + high) / 2, (10 * weight).clamp_max(1e12))
         guess = 3 * guess
+
+
+def _descend(best: _Best, current: Tensor, guess: Tensor, weight: Tensor, steps: int) -> Tensor:
+    x, adam = best.problem.x, _Adam(current)
+    rate = per_row(_RATE[2] * guess / math.sqrt(x[0].numel()), x)
+    for step in range(steps):
+        value, slope = best.visit(current)
+        gradient = 2 * (current - x) + per_row(weight * (value >= 0), x) * slope
+        current = (current - rate * _fade(step, steps) * adam(gradient)).clamp(0, 1)
+    return current
 
 
 def _shrink_box(problem: Problem, best: _Best, bound: Tensor, steps: int, searches: int) -> None:

@@ -9,7 +9,8 @@ import math
 import torch
 from torch import Tensor
 
-from depthguard.attacks.boundary import random_start, to_boundary
+from depthguard.attacks.boundary import random_image, random_start, to_boundary
+from depthguard.attacks.budgets import within
 from depthguard.attacks.problem import Budget, Problem
 from depthguard.numerics.noise import Noise
 from depthguard.numerics.norms import direction, per_row, size
@@ -17,6 +18,7 @@ from depthguard.specs import Count, Norm
 
 _PROBE = 0.05  # the length of a probe, as a share of the perturbation's
 _BACKOFFS = 10
+_OTHER_STARTS = 50
 
 
 def hopskipjump(
@@ -33,13 +35,22 @@ def _walk(problem: Problem, start: Tensor, norm: float, steps: int, queries: int
     x = problem.x
     # A probe crosses the boundary by about 1/√d of its length, so the bisection must be finer than that.
     halvings = math.ceil(math.log2(math.sqrt(x[0].numel()) / _PROBE)) + 2
-    best = current = to_boundary(problem, start, norm, halvings + 4)
+    best = current = to_boundary(problem, _nearer_start(problem, start, norm), norm, halvings)
     for step in range(steps):
         normal = _estimate_normal(problem, current, queries, step)
         length = size(current - x, norm) / math.sqrt(step + 1)
         ahead = _hop(problem, current, per_row(length, x) * direction(normal, norm))
         current = to_boundary(problem, ahead, norm, halvings)
         best = torch.where(per_row(size(current - x, norm) < size(best - x, norm), x), current, best)
+    return best
+
+
+def _nearer_start(problem: Problem, start: Tensor, norm: float) -> Tensor:
+    """Other random directions, each tried a little short of the best so far. One query each is well spent."""
+    x, best = problem.x, to_boundary(problem, start, norm, 8)
+    for attempt in range(1, _OTHER_STARTS + 1):
+        trial = within(x, random_image(problem, -attempt), norm, 0.85 * size(best - x, norm))
+        best = torch.where(per_row(problem.fools(trial), x), trial, best)
     return best
 
 
