@@ -18,7 +18,7 @@ RULES: tuple[Rule, ...] = get_args(Rule)
 PENALTY, SELECTIVE, ORTHOGONAL = range(3)
 
 FIRST_WEIGHT = 1.0
-RISE, FADE = 0.3, 0.85
+RISE, FADE = 0.3, 0.7
 
 
 def next_weight(weight: Tensor, fooled: Tensor) -> Tensor:

@@ -18,7 +18,10 @@ from depthguard.numerics.norms import INF, to_8_bit
 # The attempts of a round run side by side, on the images that earlier rounds left.
 Rounds = Sequence[Sequence[Attempt]]
 QUICK: Rounds = ((Attempt(),),)
-THOROUGH: Rounds = (*QUICK, (Attempt("selective"), Attempt("orthogonal"), Attempt(rival=1), Attempt(rival=2)))
+THOROUGH: Rounds = (
+    *QUICK,
+    (Attempt(resume=True), Attempt("selective"), Attempt("orthogonal"), Attempt(rival=1), Attempt(rival=2)),
+)
 
 _QUERIES_PER_STEP = 5  # what the black-box attack may spend in place of one gradient step
 

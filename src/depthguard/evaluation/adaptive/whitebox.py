@@ -22,8 +22,8 @@ from depthguard.numerics.norms import INF, TINY, direction, dual, per_row, size
 
 LEVEL = 1 / 255
 
-FIRST_STEP, LAST_STEP = 0.5, 0.03  # as shares of the radius
-MOMENTUM, SQUARES = 0.75, 0.95
+FIRST_STEP, LAST_STEP = {INF: 1.0, 2: 0.35}, 0.03  # as shares of the radius
+MOMENTUM, SQUARES = 0.6, 0.95
 FIRST_CHANGE, LAST_CHANGE = 0.2, 0.02  # of the radius, in a search for the smallest
 
 
@@ -31,6 +31,7 @@ FIRST_CHANGE, LAST_CHANGE = 0.2, 0.02  # of the radius, in a search for the smal
 class Attempt:
     rule: rules.Rule = "penalty"
     rival: int = 0  # aim at the wrong class of this rank; 0 takes whichever leads at each step
+    resume: bool = False  # start from the best so far, with shorter steps, not from the clean image
 
 
 def descend(
@@ -56,8 +57,10 @@ def descend(
     waiting = (~found.within(enough)).nonzero()[:, 0]
     if not len(waiting):
         return
-    rows = _Rows.start(defence, x, y, waiting, attempts, norm, seed)
-    rows.radius = eps[rows.owner] if down_to is None else torch.minimum(eps[rows.owner], rows.scale / 2)
+    rows = _Rows.start(defence, x, y, found, waiting, attempts, norm, seed)
+    rows.radius = eps[rows.owner]
+    if down_to is not None:
+        rows.radius = torch.where(rows.pace < 1, rows.radius, torch.minimum(rows.radius, rows.scale / 2))
     for step in range(steps):
         remaining = (1 + math.cos(math.pi * step / steps)) / 2
         clean = x[rows.owner]
@@ -76,8 +79,8 @@ def descend(
 
         slope = rules.uphill(rows.rule, fooled, rows.weight, model_slope, score_slope)
         rows.weight = rules.next_weight(rows.weight, fooled)
-        length = torch.minimum(radius, rows.scale) * (LAST_STEP + (FIRST_STEP - LAST_STEP) * remaining)
-        rows.point = rows.point - per_row(length, slope) * rows.smooth(slope, norm, step)
+        length = torch.minimum(radius, rows.scale) * (LAST_STEP + (FIRST_STEP[norm] - LAST_STEP) * remaining)
+        rows.point = rows.point - per_row(length * rows.pace, slope) * rows.smooth(slope, norm, step)
         if down_to is not None:
             change = LAST_CHANGE + (FIRST_CHANGE - LAST_CHANGE) * remaining
             shrunk = size(image - clean, norm) * (1 - 2 * change)
@@ -96,6 +99,7 @@ class _Rows:
     rival: Tensor
     scale: Tensor  # a radius that is ample for this image; steps stop growing with the budget beyond it
     radius: Tensor
+    pace: Tensor
     weight: Tensor
     point: Tensor
     mean: Tensor
@@ -107,6 +111,7 @@ class _Rows:
         defence: Defence,
         x: Tensor,
         y: Tensor,
+        found: Found,
         waiting: Tensor,
         attempts: Sequence[Attempt],
         norm: float,
@@ -120,12 +125,14 @@ class _Rows:
         ranking = without(defence.bare.look(x)[0], y).argsort(1, descending=True)[:, :-1]
         rival = torch.cat([ranking[:, a.rival % ranking.shape[1]] if a.rival else none for a in attempts])
         rule = torch.cat([torch.full_like(none, rules.RULES.index(a.rule)) for a in attempts])
-        # Under half a level, so the first image tried is the clean one, but pixels then round in turn.
+        # Under half a level, so the first image tried is the start itself, but pixels then round in turn.
         noise = Noise.of(x, seed)
-        point = torch.cat([x + (noise.uniform(x.shape[1:], a) - 0.5) * LEVEL / 4 for a in attempts])
+        point = torch.cat([found.images[waiting] if a.resume else x for a in attempts])
+        point = point + (torch.cat([noise.uniform(x.shape[1:], a) for a in attempts]) - 0.5) * LEVEL / 4
+        pace = torch.cat([torch.full_like(scale, 0.4 if a.resume else 1) for a in attempts])
         owner, scale = waiting.repeat(len(attempts)), scale.repeat(len(attempts))
         weight, zeros = torch.full_like(scale, rules.FIRST_WEIGHT), torch.zeros_like(point)
-        return cls(owner, rule, rival, scale, scale, weight, point, zeros, zeros)
+        return cls(owner, rule, rival, scale, scale, pace, weight, point, zeros, zeros)
 
     def __getitem__(self, which: Tensor) -> "_Rows":
         return _Rows(*(value[which] for value in vars(self).values()))
