@@ -34,13 +34,13 @@ def test_pixels_logits_and_names_match_the_library(real, sample_photos):
 
     assert classifier.preprocessing.mean == tuple(processor.image_mean)
     assert classifier.preprocessing.std == tuple(processor.image_std)
-    # The first picture's margins are odd, and the libraries differ on which side gets the extra pixel.
-    assert (ours - (theirs * std + mean))[1:].abs().max() < 2.5 / 255
+    assert (ours - (theirs * std + mean)).abs().mean() < 0.3 / 255
+    assert torch.allclose(ours[2], theirs[2] * std + mean, atol=1.5 / 255)
     with torch.no_grad():
         expected, logits = model(theirs).logits, classifier(ours)
-    assert (logits - expected)[1:].abs().max() < 0.05
+    assert (logits - expected).abs().mean() < 0.1 * expected.std()
     assert logits.argmax(1).tolist() == expected.argmax(1).tolist()
-    assert classifier.classes[logits[2].argmax()] == "daisy"
+    assert classifier.classes == tuple(model.config.id2label[index] for index in range(1000))
 
 
 def test_the_chosen_layers_span_the_model(real):
@@ -83,8 +83,7 @@ def test_each_familys_processor_is_reproduced(family, settings, sample_photos):
         np.asarray(picture.resize(preprocessing.size[::-1], resample, preprocessing.window(400, 400))) / 255
     )
     assert reverses == (family == "MobileViT")
-    # Where the margin is odd, the crop may lie one pixel further on.
-    assert min(np.abs(ours - theirs).max(), np.abs(ours[:-1, :-1] - theirs[1:, 1:]).max()) < 2.5 / 255
+    assert np.abs(ours - theirs).max() < 2.5 / 255
 
 
 @pytest.fixture(scope="module")

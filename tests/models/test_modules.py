@@ -231,6 +231,18 @@ def test_without_gradients_the_error_names_a_detector_that_works(wrap, x):
     assert dg.Guard(dg.Classifier(model), HAMPER).fit(x, adversarial=attacked).check(x).score.std() > 0
 
 
+def test_the_clean_detector_can_do_without_gradients(x):
+    model = make(wrap=lambda logits, _: logits.detach())
+    assert scores(model, x, "fusion-clean:gradients=false").std() > 0
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: make(Net, 1), lambda: make(Tokens), lambda: make(Tokens, False), lambda: make().half()]
+)
+def test_the_default_detector_fits_unusual_models(build, x):
+    assert 0 < scores(build(), x, "fusion").std() < 1e6
+
+
 def test_weights_made_under_inference_mode(x):
     with torch.inference_mode():
         model = make()

@@ -13,7 +13,7 @@ def fit(
     data: Annotated[Path, typer.Option(help="Clean images that the model was not trained on.")],
     out: Annotated[Path, typer.Option(help="The guard file to write.")],
     reference: Reference = None,
-    detector: Annotated[str, typer.Option(metavar="SPEC", help="name[:key=value,...]")] = "hamper",
+    detector: Annotated[str, typer.Option(metavar="SPEC", help="name[:key=value,...]")] = "fusion",
     adversarial: Adversarial = None,
     fpr: Annotated[float, typer.Option(help="The share of clean images that may be flagged.")] = 0.05,
     seed: Seed = 0,
@@ -21,7 +21,7 @@ def fit(
     """Fit a guard to a model and calibrate it on clean images."""
     from depthguard.guard.guard import Guard
 
-    check_output(out, data, reference, model.weights, *adversarial or ())
+    check_output(out, data, reference, *model.files, *adversarial or ())
     guard = Guard(model.classifier(), detector, fpr, seed).fit(data, reference, adversarial=adversarial)
     guard.save(out)
     facts = guard.describe()

@@ -39,6 +39,12 @@ class ModelOptions:
     classes: Annotated[Path | None, typer.Option(help="A text file with one class name on each line.")] = None
     device: Annotated[str, typer.Option(help="cpu, cuda, cuda:1 and so on.")] = "cpu"
 
+    @property
+    def files(self) -> tuple[Path | None, ...]:
+        """What these options read, for `check_output`."""
+        code = (self.model or "").rpartition(":")[0]
+        return self.weights, self.classes, Path(code) if code.endswith(".py") else None
+
     def classifier(self) -> "Classifier":
         from depthguard.models.sources import load_classifier
 

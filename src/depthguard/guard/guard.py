@@ -56,7 +56,7 @@ class Guard:
     """Flags adversarial inputs to ``classifier``, and on average at most ``fpr`` of clean ones."""
 
     def __init__(
-        self, classifier: Classifier, detector: str = "hamper", fpr: float = 0.05, seed: int = 0
+        self, classifier: Classifier, detector: str = "fusion", fpr: float = 0.05, seed: int = 0
     ) -> None:
         if not isinstance(classifier, Classifier):
             raise DepthguardError(

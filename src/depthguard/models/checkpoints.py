@@ -4,6 +4,7 @@ import argparse
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
@@ -21,7 +22,7 @@ def read_checkpoint(path: Path) -> dict[str, Tensor]:
         raise DepthguardError(f"the weights file {path} does not exist: name it with --weights")
     try:
         if path.suffix.lower() == ".safetensors":
-            state = load_file(path)
+            state: Any = load_file(path)
         else:
             with torch.serialization.safe_globals([argparse.Namespace]):  # training loops save their options
                 state = torch.load(path, map_location="cpu", weights_only=True)

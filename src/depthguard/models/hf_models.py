@@ -77,6 +77,7 @@ def measure_processor(processor: Any, channels: int) -> tuple[Preprocessing, boo
         resize_arrays=True,
         crop=None if stretches else min(height / resized_height, 1.0),
         interpolation=Image.Resampling(processor.resample or 0).name.lower(),
+        margin_rounds_down=True,
     ), reverses
 
 

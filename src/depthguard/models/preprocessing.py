@@ -24,6 +24,8 @@ class Preprocessing:
     # The share of the shorter side that a central crop keeps. None stretches the whole image.
     crop: float | None = 1.0
     interpolation: str = "bilinear"
+    # Half of an odd margin is rounded to an even number, as in torchvision, or down, as in transformers.
+    margin_rounds_down: bool = False
 
     @property
     def shape(self) -> Shape:
@@ -59,7 +61,7 @@ class Preprocessing:
 
         def span(length: int, kept: int) -> tuple[float, float]:
             resized = max(_whole(length * scale), kept)
-            start = round((resized - kept) / 2)
+            start = (resized - kept) // 2 if self.margin_rounds_down else round((resized - kept) / 2)
             return start * length / resized, (start + kept) * length / resized
 
         (left, right), (top, bottom) = span(width, columns), span(height, rows)

@@ -75,7 +75,7 @@ def _hub_name(name: str) -> str:
         return str(folder.resolve())
     if not name or folder.is_absolute() or name.startswith(".") or folder.is_file():
         raise DepthguardError(
-            f"there is no model folder {name!r}: give a model's name, or the folder that holds its config.json"
+            f"there is no model folder {name!r}: give a model's name, or the folder with its config.json"
         )
     return name
 

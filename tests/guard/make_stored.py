@@ -1,0 +1,63 @@
+"""Write a tiny guard file, with its verdicts, for each detector that has none in the current format.
+
+    python tests/guard/make_stored.py
+
+Files that exist are kept: they stand for the guards that users have saved, which must go on working.
+"""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import depthguard as dg
+from depthguard.detectors.registry import DETECTORS
+from depthguard.guard.container import VERSION
+from depthguard.guard.contract import _small_problem
+
+STORED = Path(__file__).with_name("stored")
+SMALLER = {"hamper": "hamper:halfspaces=200,layers=1+2+3"}
+
+
+def stored_problem() -> tuple[dg.Classifier, torch.Tensor]:
+    """The stored model, and the uint8 images whose verdicts are recorded."""
+    state = load_file(STORED / "problem.safetensors")
+    images = state.pop("images")
+    with torch.random.fork_rng(devices=[]):
+        model = nn.Sequential(
+            nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU()),
+            nn.Sequential(nn.Conv2d(8, 8, 3, 2), nn.ReLU()),
+            nn.Sequential(nn.Flatten(), nn.Linear(128, 16), nn.ReLU(), nn.Dropout(0.2)),
+            nn.Linear(16, 3),
+        )
+    model.load_state_dict(state)
+    return dg.Classifier(model, 0.5, 0.25, classes=("a", "b", "c")), images
+
+
+def main() -> None:
+    model, x, y = _small_problem()
+    folder = STORED / f"v{VERSION}"
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (STORED / "problem.safetensors").exists():
+        attacked = dg.attack(dg.Classifier(model, 0.5, 0.25), x[200:212], "pgd:eps=16/255").x
+        clean = x[212:224].mul(255).round().byte().permute(0, 2, 3, 1)
+        images = torch.cat([clean, torch.from_numpy(attacked)]).contiguous()
+        save_file(model.state_dict() | {"images": images}, STORED / "problem.safetensors")
+    classifier, images = stored_problem()
+    for name in DETECTORS:
+        path = folder / f"{name}.safetensors"
+        if not path.exists():
+            guard = dg.Guard(classifier, SMALLER.get(name, name), fpr=0.1).fit((x[:200], y[:200]))
+            verdicts = guard.check(images)
+            expected = {
+                key: getattr(verdicts, key).tolist() for key in ("label", "score", "p_value", "flagged")
+            }
+            path.with_suffix(".json").write_text(json.dumps(expected) + "\n")
+            guard.save(path)
+            print(f"{path}: {path.stat().st_size / 1000:.0f} kB")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+"""Guard files that were written earlier still load, and give the verdicts that they gave then."""
+
+import json
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import depthguard as dg
+from depthguard.detectors.registry import DETECTORS
+from depthguard.guard.container import VERSION
+
+SCRIPT = runpy.run_path(str(Path(__file__).with_name("make_stored.py")))
+FILES = sorted(SCRIPT["STORED"].glob("v*/*.safetensors"))
+
+
+def test_every_detector_has_a_stored_file():
+    stored = {path.stem for path in FILES if path.parent.name == f"v{VERSION}"}
+    assert stored >= set(DETECTORS), "run python tests/guard/make_stored.py, and commit what it writes"
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_stored_guard_gives_its_recorded_verdicts(path):
+    classifier, images = SCRIPT["stored_problem"]()
+    expected = {key: np.array(v) for key, v in json.loads(path.with_suffix(".json").read_text()).items()}
+    guard = dg.Guard.load(path, classifier)
+    verdicts = guard.check(images)
+    slack = 0.02 * expected["score"].std()  # another processor rounds differently
+    clear = np.abs(expected["score"] - guard.threshold) > slack
+    assert np.array_equal(verdicts.label, expected["label"])
+    assert np.allclose(verdicts.score, expected["score"], rtol=0, atol=slack)
+    assert np.allclose(verdicts.p_value, expected["p_value"], rtol=0, atol=0.05)
+    assert np.array_equal(verdicts.flagged[clear], expected["flagged"][clear])

@@ -1,0 +1,107 @@
+"""Every detector and attack on a GPU. These need no data set, and none of conftest.py's fixtures."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+import depthguard as dg
+from depthguard.attacks.registry import ATTACKS, Attack
+from depthguard.detectors.registry import DETECTORS
+from depthguard.guard.contract import _small_problem
+from depthguard.models.classifier import input_gradient
+from depthguard.numerics.noise import Noise, generator, image_ids
+from depthguard.numerics.norms import size
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+GPU = "cuda"
+BUDGET = 16 / 255
+SECOND_MODEL = """
+import copy
+from depthguard.guard.contract import _small_problem
+
+def build():
+    return copy.deepcopy(_small_problem()[0])
+"""
+
+
+def problem(device):
+    model, x, y = _small_problem()
+    return dg.Classifier(copy.deepcopy(model).to(device), [0.5], [0.25]), x, y
+
+
+@pytest.mark.parametrize(("home", "away"), [(GPU, "cpu"), ("cpu", GPU)], ids=["gpu to cpu", "cpu to gpu"])
+@pytest.mark.parametrize("detector", DETECTORS)
+def test_a_guard_gives_the_same_verdicts_on_the_other_device(detector, home, away, tmp_path):
+    classifier, x, y = problem(home)
+    guard = dg.Guard(classifier, detector, fpr=0.1).fit((x[:200].to(home), y[:200].to(home)))
+    guard.save(tmp_path / "guard")
+    moved = dg.Guard.load(tmp_path / "guard", problem(away)[0])
+    here, there = guard.check(x[200:]), moved.check(x[200:].to(GPU), explain=True)
+
+    spread = here.score.std()
+    assert spread > 0 and here.flagged.mean() < 0.3
+    assert np.array_equal(there.label, here.label)
+    assert np.allclose(there.score, here.score, rtol=1e-3, atol=0.01 * spread)
+    clear = np.abs(here.score - guard.threshold) > 0.02 * spread
+    assert np.array_equal(there.flagged[clear], here.flagged[clear])
+    assert np.allclose(moved.check(x[203:204]).score, here.score[3], rtol=1e-3, atol=0.01 * spread)
+
+    on_gpu = guard if home == GPU else moved
+    if on_gpu._parts[1].differentiable:
+        with on_gpu.classifier.in_use():
+            probe = x[200:208].to(GPU, copy=True).requires_grad_()
+            slope = input_gradient(on_gpu._parts[1].score(on_gpu.classifier, probe).score, probe)
+        assert slope.isfinite().all() and slope.any()
+
+
+@pytest.mark.parametrize("rounded", [True, False])
+@pytest.mark.parametrize("name", ATTACKS)
+def test_an_attack_on_the_gpu_fools_the_model_on_the_cpu(name, rounded, tmp_path):
+    options = [f"eps={BUDGET}"] if ATTACKS[name].kind == "budget" else []
+    if name == "brendel-bethge":
+        pytest.importorskip("foolbox")
+    if name == "transfer":
+        (tmp_path / "second.py").write_text(SECOND_MODEL)
+        options.append(f"model={tmp_path / 'second.py'}:build")
+    if name in ("square", "hopskipjump", "brendel-bethge"):
+        options.append("steps=100" if name == "square" else "steps=5")
+    spec = f"{name}:{','.join(options)}"
+    classifier, x, y = problem(GPU)
+    x, y = x[:24], y[:24]
+
+    attacked = dg.attack(classifier, (x, y), spec, rounded=rounded)
+    result = torch.from_numpy(attacked.x)
+    result = result.permute(0, 3, 1, 2) / 255 if rounded else result
+    assert attacked.success.mean() > 0.4
+    assert np.array_equal(attacked.source, image_ids(x))
+    # A minimal float attack ends on the boundary, where rounding decides.
+    logits = problem("cpu")[0](result)
+    margin = logits[range(len(y)), y] - logits.scatter(1, y[:, None], -torch.inf).amax(1)
+    assert (margin[attacked.success] < 1e-3).all()
+    if ATTACKS[name].kind == "budget":
+        assert size(result - x, Attack.parse(spec).norm).max() <= BUDGET + 1e-6
+
+
+def test_depths_agree_between_devices():
+    points, labels = torch.randn(200, 300, generator=generator("points")), torch.arange(200) % 3
+    cpu, gpu = (dg.HalfspaceMassDepth(2000).fit(points.to(d), labels).depth(points) for d in ("cpu", GPU))
+    assert np.abs(cpu - gpu).max() < 2e-3
+
+
+def test_keyed_noise_is_the_same_on_both_devices():
+    x = _small_problem()[1][:16]
+    assert torch.equal(Noise.of(x.to(GPU), 5).uniform((99,), "a").cpu(), Noise.of(x, 5).uniform((99,), "a"))
+
+
+def test_the_model_stays_on_its_device_and_torch_keeps_its_settings():
+    classifier, x, _ = problem(GPU)
+    classifier.model.half()
+    settings = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+    random_state = torch.cuda.get_rng_state()
+    assert dg.Guard(classifier, "hamper:halfspaces=100").fit(x[:100]).check(x[100:]).score.std() > 0
+    assert {(p.device.type, p.dtype) for p in classifier.model.parameters()} == {(GPU, torch.float16)}
+    assert settings == (torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32)
+    assert torch.equal(torch.cuda.get_rng_state(), random_state)
