@@ -7,7 +7,6 @@ import csv
 import io
 import json
 from dataclasses import fields
-from functools import partial, update_wrapper
 from pathlib import Path
 
 from benchmarks.common import ROOT, measure, parser
@@ -31,7 +30,7 @@ def main(arguments: list[str] | None = None) -> None:
     named = options.groups
     groups = [name for name in TABLES if name in named or ("cifar" in named and "mnist" not in name)]
     folder = options.out / "papers" / str(sizes)
-    case = update_wrapper(partial(plans.case, sizes, options.device, options.cache), plans.case)
+    case = plans.Runner(sizes, options.device, options.cache)
     try:
         if not options.print:
             measure(case, plans.queue([name for name in groups if name != "time"]), folder, options.jobs)

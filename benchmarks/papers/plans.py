@@ -1,6 +1,7 @@
 """Each group of tables as a queue of cases. What others wait for, or what takes longest, comes first."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -77,12 +78,22 @@ def queue(groups: list[str]) -> list[Case]:
     return sorted(queued, key=lambda case: case[1:] != ("counter", "L2", "brendel-bethge"))
 
 
-def case(sizes: Sizes, device: str, cache: Path, data: str, name: str, *arguments: Any) -> list[Row]:
-    measurement = two_draws if name == "two_draws" else getattr(cases, name)
-    try:
-        return measurement(_lab(data, sizes, device, cache), *arguments)
-    finally:
-        torch.cuda.empty_cache()  # other processes share the GPU's memory
+@dataclass(frozen=True)
+class Runner:
+    """Runs a case, in any process."""
+
+    sizes: Sizes
+    device: str
+    cache: Path
+
+    __name__ = "case"  # `measure` names its files after what it calls
+
+    def __call__(self, data: str, name: str, *arguments: Any) -> list[Row]:
+        measurement = two_draws if name == "two_draws" else getattr(cases, name)
+        try:
+            return measurement(_lab(data, self.sizes, self.device, self.cache), *arguments)
+        finally:
+            torch.cuda.empty_cache()  # other processes share the GPU's memory
 
 
 _lab = lru_cache(2)(Lab)
