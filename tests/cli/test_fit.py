@@ -8,6 +8,15 @@ import pytest
 import depthguard as dg
 
 FACTORY = "from depthguard.models.zoo import LeNet5\n\ndef build():\n    return LeNet5()\n"
+DEEP = """
+import torch
+from torch import nn
+
+def build():
+    torch.manual_seed(0)
+    body = [nn.Conv2d(3, 3, 1, bias=False) for _ in range(12)]
+    return nn.Sequential(nn.InstanceNorm2d(3), *body, nn.Flatten(), nn.Linear(48, 2, bias=False))
+"""
 
 
 @pytest.fixture
@@ -102,6 +111,15 @@ def test_inspect_lists_a_models_layers_and_marks_the_chosen(fit, cli, lenet_weig
     assert [x["name"] for x in layers if "hamper" in x["chosen"]] == digit_guard.describe()["details"][
         "layers"
     ]
+
+
+def test_inspect_marks_the_layers_that_the_default_detector_reads(cli, tmp_path):
+    (tmp_path / "deep.py").write_text(DEEP)
+    source, x = f"{tmp_path}/deep.py:build", np.random.default_rng(0).random((160, 3, 4, 4))
+    facts = dg.Guard(dg.load_classifier(source)).fit(x[:60], (x[60:], np.arange(100) % 2)).describe()
+    layers = json.loads(cli("inspect", "--model", source, "--size", 4, "--json")[1])["layers"]
+    assert facts["detector"] == "fusion"
+    assert [x["name"] for x in layers if "fusion" in x["chosen"]] == facts["details"]["layers"]
 
 
 def test_help_does_not_import_torch():

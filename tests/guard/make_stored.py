@@ -18,7 +18,12 @@ from depthguard.guard.container import VERSION
 from depthguard.guard.contract import _small_problem
 
 STORED = Path(__file__).with_name("stored")
-SMALLER = {"hamper": "hamper:halfspaces=200,layers=1+2+3"}
+SMALLER = {
+    "fusion-clean": "fusion-clean:signals=confidence+counter",  # the file for fusion has the other signals
+    "hamper": "hamper:halfspaces=200,layers=0+3",
+    "jtla": "jtla:layers=1+2",
+    "lid": "lid:layers=1+2",
+}
 
 
 def stored_problem() -> tuple[dg.Classifier, torch.Tensor]:

@@ -218,6 +218,7 @@ def test_without_layers_the_error_names_a_detector_that_works(form, x):
     with pytest.raises(dg.DepthguardError, match=r"layers cannot be read.*attackdist"):
         scores(opaque, x)
     assert np.allclose(scores(opaque, x, "attackdist"), scores(model, x, "attackdist"), rtol=1e-2)
+    assert "layers cannot" in str(dg.Guard(dg.Classifier(opaque)).fit(x).describe()["details"]["left out"])
 
 
 @pytest.mark.parametrize(
@@ -229,11 +230,7 @@ def test_without_gradients_the_error_names_a_detector_that_works(wrap, x):
         scores(model, x)
     attacked = dg.attack(dg.Classifier(make()), x, "fgsm")
     assert dg.Guard(dg.Classifier(model), HAMPER).fit(x, adversarial=attacked).check(x).score.std() > 0
-
-
-def test_the_clean_detector_can_do_without_gradients(x):
-    model = make(wrap=lambda logits, _: logits.detach())
-    assert scores(model, x, "fusion-clean:gradients=false").std() > 0
+    assert "no gradients" in str(dg.Guard(dg.Classifier(model)).fit(x).describe()["details"]["left out"])
 
 
 @pytest.mark.parametrize(

@@ -183,8 +183,8 @@ class Classifier:
 
 def no_gradients(reason: str) -> DepthguardError:
     return DepthguardError(
-        f"the model gives no gradients ({reason}): use a detector that needs none, such as fusion-clean with "
-        "gradients=false, or hamper with --adversarial files"
+        f"the model gives no gradients ({reason}): use a detector that can do without, such as fusion or "
+        "hamper with --adversarial files, and attacks that need none, such as square"
     )
 
 

@@ -151,6 +151,6 @@ def _require(layers: Sequence[Layer]) -> Sequence[Layer]:
     if not layers:
         raise DepthguardError(
             "the model's layers cannot be read (it is scripted, traced or exported, or has no submodules): "
-            "pass the original nn.Module, or use the attackdist or softmax detector, which need no layers"
+            "pass the original nn.Module, or use a detector that can do without, such as fusion or attackdist"
         )
     return layers
