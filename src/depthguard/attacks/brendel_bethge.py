@@ -28,7 +28,7 @@ def brendel_bethge(
 ) -> Tensor:
     """An image with no start comes back as it was."""
     foolbox = import_extra("foolbox", "foolbox")
-    result = deepfool(problem, norm=norm, steps=20)
+    result = deepfool(problem, norm=norm, steps=20, rivals=3)
     found = problem.fools(result)
     if not found.all():
         lost = ~found
