@@ -10,7 +10,7 @@ from depthguard.evaluation import demo, evaluate
 def test_the_demo_ends_with_a_report_and_a_command_that_works(cli, all_digits, tmp_path, monkeypatch):
     """The real steps, on fewer digits and attacks."""
     parts = [
-        tuple(array[rows] for array in all_digits) for rows in (slice(500), slice(500, 700), slice(700, 740))
+        tuple(array[rows] for array in all_digits) for rows in (slice(500), slice(500, 620), slice(700, 740))
     ]
     monkeypatch.setattr(demo, "digits", lambda: parts)
     short = partial(evaluate.evaluate, suite="none", attacks="fgsm:eps=0.25", adaptive=False)

@@ -8,7 +8,7 @@ from sklearn.linear_model import LinearRegression
 
 import depthguard as dg
 from depthguard.data.opening import open_images
-from depthguard.evaluation import checks, metrics
+from depthguard.evaluation import checks, metrics, scorecard
 
 BARE = {"suite": "none", "adaptive": False, "report": False}
 
@@ -102,3 +102,13 @@ def test_an_inverted_score_is_said(lenet, digits):
     guard = dg.Guard(lenet, "softmax").fit(rows(digits, 0, 200))
     results = dg.evaluate(guard, rows(digits, 1000, 1060), attacks="pgd:eps=0.5", **BARE)
     assert levels(results)["Some attacks look cleaner than clean images"] == "warning"
+
+
+def test_a_failed_adaptive_attack_is_not_sold_as_robustness(digit_guard, digits, monkeypatch, tmp_path):
+    attacker = {"evaded": [0.0, 0.05], "price": 8.0, "price_is_lower_bound": True}
+    norms = {"inf": {"budgets": [0.5, 1.0], "bare_median": 0.125, "attackers": {"file": attacker}}}
+    monkeypatch.setattr(scorecard, "study", lambda *_, **__: {"images": 20, "norms": norms, "findings": []})
+    results = dg.evaluate({"g": digit_guard}, rows(digits, 1000, 1020), suite="none", out=tmp_path)
+    assert levels(results)["The adaptive attack is inconclusive"] == "warning"
+    assert "inconclusive" in results["guards"]["g"]["verdict"][-1]
+    assert "<dd>unknown</dd>" in (tmp_path / "report.html").read_text("utf-8")

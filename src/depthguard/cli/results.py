@@ -20,6 +20,9 @@ def show(results: Mapping[str, Any], out: Path, report: bool) -> None:
         benign = ", ".join(f"{change} {item['rate']:.1%}" for change, item in guard["benign"].items())
         say(f"False alarms: clean {guard['false_alarms']['rate']:.1%}, {benign}")
         say("\n" + "\n".join(guard["verdict"]) + "\n")
+    if len(results["guards"]) > 1 and all(guard["groups"] for guard in results["guards"].values()):
+        say(_side_by_side(results["guards"]))
+        say()
     for finding in results["findings"]:
         if finding["level"] != "ok":
             whose = f" ({finding['guard']})" if finding["guard"] and len(results["guards"]) > 1 else ""
@@ -62,6 +65,14 @@ def _attacks(facts: Mapping[str, Any], guard: Mapping[str, Any]) -> Table:
                 area = f"{100 * mean['auroc']:.1f} ± {100 * spread:.1f}"
                 table.add_row(f"mean, {name}", "", area, *rates, style="bold")
         add("worst case per image", guard["worst_case"]["success"], guard["worst_case"])
+    return table
+
+
+def _side_by_side(guards: Mapping[str, Any]) -> Table:
+    table = _table("mean AUROC (FPR@95)", *next(iter(guards.values()))["groups"])
+    for name, guard in guards.items():
+        means = (group["mean"] for group in guard["groups"].values())
+        table.add_row(name, *(f"{100 * m['auroc']:.1f} ({100 * m['fpr_at_95_tpr']:.1f})" for m in means))
     return table
 
 

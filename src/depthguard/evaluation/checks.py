@@ -1,7 +1,7 @@
 """The evaluation's checks on itself: ways in which a good figure can mean nothing."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,14 @@ from scipy import stats
 
 from depthguard.evaluation import metrics
 from depthguard.evaluation.findings import Finding
+from depthguard.evaluation.suites import budget_text
+from depthguard.numerics.norms import INF
 
 FEW_SUCCESSES = 20
 _LOW_SUCCESS_RATE = 0.1
 _NULL_TOLERANCE = 0.02
 _SURPRISE = 0.01
+_MOST_LISTED = 6
 
 
 def overlap(used: int, total: int, left_out: bool, name: str | None = None) -> Finding:
@@ -47,15 +50,15 @@ def pixels(rounded: bool) -> list[Finding]:
 
 
 def weak_attacks(facts: Mapping[str, Mapping[str, Any]]) -> list[Finding]:
-    counts = {name: item["success"] for name, item in facts.items()}
+    counts = sorted(((name, item["success"]) for name, item in facts.items()), key=lambda x: x[1]["count"])
     weak = [
         f"{name} ({success['count']} of {success['of']})"
-        for name, success in counts.items()
+        for name, success in counts
         if success["count"] < max(FEW_SUCCESSES, _LOW_SUCCESS_RATE * success["of"])
     ]
     if weak:
         text = (
-            f"Too few successes to mean much: {', '.join(weak)}. Attack more images or raise the budget. "
+            f"Too few successes to mean much: {_listed(weak)}. Attack more images or raise the budget. "
             "An attack with none has no score, and is in no mean."
         )
         return [Finding("warning", "Some attacks are too weak", text)]
@@ -105,5 +108,23 @@ def benign(alarms: Mapping[str, Mapping[str, Any]], fpr: float, guard: str) -> l
 
 def inverted(attacks: Mapping[str, Mapping[str, Any] | None], guard: str) -> list[Finding]:
     below = [name for name, item in attacks.items() if item and item["intervals"]["auroc"][1] < 0.5]
-    text = f"AUROC is below 50, and is shown unfolded, for: {', '.join(below)}."
+    text = f"AUROC is below 50, and is shown unfolded, for: {_listed(below)}."
     return [Finding("warning", "Some attacks look cleaner than clean images", text, guard)] if below else []
+
+
+def adaptive_reach(study: Mapping[str, Any], guard: str) -> list[Finding]:
+    result = study["norms"]["inf"]
+    attacker = result["attackers"]["file"]
+    if not attacker["price_is_lower_bound"]:
+        return []
+    text = (
+        f"With the guard file, it got past on only {attacker['evaded'][-1]:.0%} of images even at L∞ "
+        f"{budget_text(INF, result['budgets'][-1])}. That is more likely a weak attack than a strong guard, "
+        "so do not rely on its curve or its price."
+    )
+    return [Finding("warning", "The adaptive attack is inconclusive", text, guard)]
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_LISTED
+    return ", ".join(names[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")

@@ -58,9 +58,9 @@ class Scorecard:
         # This call comes first, so that it also warms up what is timed next.
         again = guard.check(trials.unchanged(sample, exam.classifier, exam.settings.rounded), explain=True)
         clean, seconds = _timed(lambda: guard.check(exam.clean))
-        bare = _timed(lambda: predictions(sample, exam.classifier))[1] / len(sample)
+        bare = _timed(lambda: predictions(exam.clean, exam.classifier))[1]
         self._guard, self.cleans = guard, [clean]
-        self.time = {"guard_ms": 1e3 * seconds / len(clean), "model_ms": 1e3 * bare}
+        self.time = {"guard_ms": 1e3 * seconds / len(clean), "model_ms": 1e3 * bare / len(clean)}
         self.usual_signals = {name: float(np.nanmean(values)) for name, values in again.signals.items()}
         self.null_auroc = metrics.auroc(clean.score[: len(sample)], again.score)
         self.findings.append(checks.clean_against_clean(clean.score[: len(sample)], again.score[::-1], name))
@@ -113,6 +113,7 @@ class Scorecard:
             )
             return None
         self.findings += [Finding(f["level"], f["title"], f["text"], self.name) for f in result["findings"]]
+        self.findings += checks.adaptive_reach(result, self.name)
         return {key: value for key, value in result.items() if key != "findings"}
 
 

@@ -95,8 +95,8 @@ class Suite:
 
 
 _UNLIKE_THE_PAPER = Finding(
-    "ok",
-    "Where the suite departs from the paper",
+    "warning",
+    "The suite departs from the paper",
     "CW L2 and HopSkipJump are unbounded here, and seek the smallest change that works; the paper lists 0.01 "
     "and 0.1 for them. BIM, PGD and CW take fewer steps. The spatial attack searches.",
 )

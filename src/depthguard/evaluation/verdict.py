@@ -48,24 +48,26 @@ def _static(guard: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def telling_point(study: Mapping[str, Any]) -> tuple[float, str]:
-    """The file holder's evasion and L∞ budget where the curve levels off, not at its far end."""
+def telling_point(study: Mapping[str, Any]) -> tuple[float, str] | None:
+    """The file holder's evasion and L∞ budget where the curve levels off. None if the attack broke down."""
     result = study["norms"]["inf"]
-    curve = result["attackers"]["file"]["evaded"]
-    rate, eps = next(
-        point for point in zip(curve, result["budgets"], strict=True) if point[0] >= 0.9 * max(curve)
-    )
+    attacker = result["attackers"]["file"]
+    if attacker["price_is_lower_bound"]:
+        return None
+    curve = zip(attacker["evaded"], result["budgets"], strict=True)
+    rate, eps = next(point for point in curve if point[0] >= 0.9 * max(attacker["evaded"]))
     return rate, f"L∞ {budget_text(INF, eps)}"
 
 
 def _adaptive(study: Mapping[str, Any] | None) -> str:
     if study is None:
         return "No attacker who knows the guard was tried. Expect one to do far better than these attacks."
-    rate, budget = telling_point(study)
+    if (point := telling_point(study)) is None:
+        return "The attack with the guard file was inconclusive. Assume that such an attacker gets past."
+    price = price_text(study["norms"]["inf"]["attackers"]["file"])
     return (
-        f"An attacker who has the guard file gets past it on {percent(rate)} of {study['images']} images at "
-        f"{budget}, and needs {price_text(study['norms']['inf']['attackers']['file'])} the change that fools "
-        "the bare model."
+        f"An attacker who has the guard file gets past it on {percent(point[0])} of {study['images']} images "
+        f"at {point[1]}, and needs {price} the change that fools the bare model."
     )
 
 
