@@ -10,6 +10,8 @@ from torch import Tensor
 _MEMBERS = 4
 _WIDTH = 48
 _BATCH = 256
+_EPOCHS = 20
+_JITTER = 0.2  # noise on the inputs keeps the members from leaning on fine detail
 
 
 @dataclass
@@ -29,33 +31,30 @@ class Committee:
 
 
 def train_committee(
-    features: Tensor,
-    positive: Tensor,
-    emphasis: Tensor,
-    rng: torch.Generator,
-    *,
-    jitter: float = 0.2,
-    decay: float = 0.1,
-    epochs: int = 30,
-) -> Committee:
+    features: Tensor, positive: Tensor, emphasis: Tensor, sources: Tensor, rng: torch.Generator
+) -> tuple[Committee, Tensor]:
     """Logistic loss on standardised features. Rows are drawn in proportion to ``emphasis``.
 
-    Noise of deviation ``jitter`` on the inputs keeps the committee from leaning on fine detail. The work is
-    too small for an accelerator, so it runs on the CPU.
+    Each member leaves out a different part of the ``sources``, so every row also gets a vote from a member
+    that never saw it, which is returned too. The work is too small for an accelerator and runs on the CPU.
     """
     x, y = features.detach().cpu(), positive.float().cpu()
+    absent = sources % _MEMBERS
     sizes = (x.shape[1], _WIDTH, _WIDTH, 1)
     weights = [torch.randn(_MEMBERS, a, b, generator=rng) / a**0.5 for a, b in pairwise(sizes)]
     committee = Committee(weights, [torch.zeros(_MEMBERS, 1, width) for width in sizes[1:]])
     parameters = [p.requires_grad_() for p in (*committee.weights, *committee.biases)]
-    steps = min(max(epochs * len(x) // _BATCH, 150), 2000)
-    optimiser = torch.optim.AdamW(parameters, weight_decay=decay, fused=True)
-    draws = torch.multinomial(emphasis.cpu(), steps * _MEMBERS * _BATCH, replacement=True, generator=rng)
+    steps = min(max(_EPOCHS * len(x) // _BATCH, 100), 2000)
+    optimiser = torch.optim.AdamW(parameters, weight_decay=0.1, fused=True)
+    chances = emphasis * (absent != torch.arange(_MEMBERS)[:, None]) + 1e-12
+    draws = torch.multinomial(chances, steps * _BATCH, replacement=True, generator=rng)
     with torch.enable_grad():
-        for step, rows in enumerate(draws.view(steps, _MEMBERS, _BATCH)):
+        for step, rows in enumerate(draws.split(_BATCH, 1)):
             optimiser.param_groups[0]["lr"] = 0.01 * min((step + 1) / 20, 1 - step / steps)
-            noisy = x[rows] + jitter * torch.randn(_BATCH, x.shape[1], generator=rng)
+            noisy = x[rows] + _JITTER * torch.randn(_BATCH, x.shape[1], generator=rng)
             F.binary_cross_entropy_with_logits(committee.votes(noisy), y[rows]).backward()
             optimiser.step()
             optimiser.zero_grad()
-    return Committee(*([p.detach().to(features.device) for p in part] for part in vars(committee).values()))
+    trained = Committee(*([p.detach().to(features.device) for p in ps] for ps in vars(committee).values()))
+    votes = trained.votes(features.expand(_MEMBERS, -1, -1))
+    return trained, votes.gather(0, absent[None].to(features.device))[0]

@@ -1,11 +1,11 @@
 """``fusion-clean`` and ``fusion``.
 
 Both standardise the signals. ``fusion-clean`` scores their novelty among clean and benignly changed images.
-``fusion`` also trains a committee of networks on attacks of its own making, and takes a smooth maximum of
-the two, so an attack unlike any that it saw can still be caught for being strange.
+``fusion`` also trains a committee of networks on attacks of its own making, and judges by a panel of tests.
 """
 
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, Self
 
 import torch
@@ -15,20 +15,17 @@ from depthguard.data.imageset import ImageSet
 from depthguard.detectors.base import Detector, Scored, Task
 from depthguard.detectors.fusion import depth, examples
 from depthguard.detectors.fusion.counter import curvature_along, slope_at
+from depthguard.detectors.fusion.panel import Panel
 from depthguard.detectors.fusion.signals import GROUPS, Signals
-from depthguard.detectors.mix import generate, require_some
 from depthguard.errors import DepthguardError
 from depthguard.models.classifier import Classifier, input_gradient
-from depthguard.numerics.network import Committee, train_committee
+from depthguard.numerics.network import train_committee
 from depthguard.numerics.novelty import Novelty
 from depthguard.numerics.shapley import shapley_values
 from depthguard.specs import Count, Index, Names
 
 _MOST_IMAGES = 5000
 _GROUP_WIDTH = 8  # to the novelty score, a wider group counts as this many signals
-_OWN_ATTACKS = 0.25  # the least share of the training draws that the user's attacks get
-# Novelty as log odds: this many for each of its units, and even odds at this value.
-_NOVELTY_SLOPE, _NOVELTY_EVEN = 5.0, 2.0
 
 
 @dataclass
@@ -37,7 +34,7 @@ class FusionClean(Detector):
     centre: Tensor
     scale: Tensor
     novelty: Novelty
-    committee: Committee | None
+    panel: Panel | None
     trained_on: dict[str, int]  # the number of attacked images of each family
     left_out: list[str]
 
@@ -70,39 +67,32 @@ class FusionClean(Detector):
         # A signal that hardly varies on clean images must not be magnified without bound.
         centre, scale = clean.mean(0), clean.std(0) + 0.05 * rows.std(0) + 1e-3
         negatives = _standardised(rows, centre, scale)
-        groups = measure(task.classifier, task.clean[:1].load(task.classifier.device)).groups.values()
+        widths = measure(task.classifier, task.clean[:1].load(task.classifier.device)).widths
         importance = torch.cat(
-            [torch.full_like(g[0], min(_GROUP_WIDTH / len(g[0]), 1) ** 0.5) for g in groups]
+            [rows.new_full((n,), min(_GROUP_WIDTH / n, 1) ** 0.5) for n in widths.values()]
         )
-        novelty = Novelty.fit(negatives, ordinary.ids, importance, task.rng("novelty"))
-        detector = cls(measure, centre, scale, novelty, None, {}, left_out)
-        if cls.uses_attacks:
-            if no_gradients:
-                left_out.append(f"gradient attacks in training, as {no_gradients}; add --adversarial files")
-            detector._learn_attacks(task, negatives, gradients=not no_gradients)
-        return detector
+        novelty, strangeness = Novelty.fit(negatives, ordinary.ids, importance, task.rng("novelty"))
+        if not cls.uses_attacks:
+            return cls(measure, centre, scale, novelty, None, {}, left_out)
 
-    def _learn_attacks(self, task: Task, negatives: Tensor, *, gradients: bool) -> None:
-        recipe = examples.QUERIES + (examples.GRADIENTS if gradients else ())
-        made = [(attack.method.family, images) for attack, images in generate(task, recipe)]
-        given = 0 if task.adversarial is None else len(task.adversarial)
-        if task.adversarial is not None:
-            made.append(("given", task.adversarial))
-        for family, images in made:
-            self.trained_on[family] = self.trained_on.get(family, 0) + len(images)
-        rows = _measured(
-            self.signals, task, require_some([images for _, images in made]), "Measuring attacks"
+        if no_gradients:
+            left_out.append(f"gradient attacks in training, as {no_gradients}; add --adversarial files")
+        attacks = examples.attacks(task, gradients=not no_gradients)
+        positives = _standardised(
+            _measured(measure, task, attacks.images, "Measuring attacks"), centre, scale
         )
-        positives = _standardised(rows, self.centre, self.scale).nan_to_num(0, 0, 0)
-        emphasis = torch.ones(len(positives))
-        if given:
-            emphasis[-given:] = max(_OWN_ATTACKS * (len(positives) - given) / given / (1 - _OWN_ATTACKS), 1)
-        self.committee = train_committee(
-            torch.cat([negatives, positives]),
+        committee, votes = train_committee(
+            torch.cat([negatives, positives.nan_to_num(0, 0, 0)]),
             torch.arange(len(negatives) + len(positives)) >= len(negatives),
-            torch.cat([torch.full((len(negatives),), 1 / len(negatives)), emphasis / emphasis.sum()]),
+            torch.cat([torch.full((len(negatives),), 1 / len(negatives)), attacks.emphasis]),
+            torch.cat([ordinary.ids, attacks.images.ids]),
             task.rng("committee"),
         )
+        starts = dict(zip(widths, accumulate(widths.values(), initial=0), strict=False))
+        panel = Panel.fit(
+            committee, starts.get("views"), *(v[: len(clean)] for v in (negatives, votes, strangeness))
+        )
+        return cls(measure, centre, scale, novelty, panel, attacks.counts, left_out)
 
     def score(self, classifier: Classifier, x: Tensor) -> Scored:
         measured = self.signals(classifier, x)
@@ -118,7 +108,7 @@ class FusionClean(Detector):
         """Each group's Shapley value, against the mean clean image's signals."""
         measured = self.signals(classifier, x)
         rows = _standardised(measured.joined, self.centre, self.scale)
-        values = shapley_values(self._judge, rows, [group.shape[1] for group in measured.groups.values()])
+        values = shapley_values(self._judge, rows, list(measured.widths.values()))
         return Scored(measured.logits, self._judge(rows), dict(zip(measured.groups, values, strict=True)))
 
     def describe(self) -> dict[str, Any]:
@@ -132,9 +122,7 @@ class FusionClean(Detector):
 
     def _judge(self, rows: Tensor) -> Tensor:
         novelty = self.novelty(rows)
-        if self.committee is None:
-            return novelty
-        return torch.logaddexp(self.committee(rows), _NOVELTY_SLOPE * (novelty - _NOVELTY_EVEN))
+        return novelty if self.panel is None else self.panel(rows, novelty)
 
 
 @dataclass

@@ -29,6 +29,10 @@ class Measured:
     def joined(self) -> Tensor:
         return torch.cat(list(self.groups.values()), 1)
 
+    @property
+    def widths(self) -> dict[str, int]:
+        return {name: group.shape[1] for name, group in self.groups.items()}
+
 
 @dataclass
 class Signals:
@@ -75,7 +79,7 @@ class Signals:
         if self.views:
             shown = torch.cat([view(x, self.basis, coefficients) for view in self.views])
             seen = torch.cat([classifier(p) for p in shown.split(classifier.profile(x.shape[1:]).batch_size)])
-            groups["views"] = [v for part in seen.split(len(x)) for v in view_signals(part, logits, label)]
+            groups["views"] = view_signals(seen.view(len(self.views), *logits.shape), logits, label)
         if slope is not None:
             groups["counter"] = counter.counter_signals(lead, slope, self.basis, coefficients)
             groups["counter"] += counter.margins_after_steps(classifier, x, label, slope, self.steps)

@@ -6,6 +6,7 @@ mirrors only if the model takes that in its stride, and denoises as hard as the 
 
 import math
 from dataclasses import dataclass
+from itertools import cycle
 
 import torch
 import torch.nn.functional as F
@@ -16,9 +17,10 @@ from depthguard.detectors.base import Task
 from depthguard.numerics.patches import PatchBasis
 
 _TRIAL_IMAGES = 256
-_STRENGTHS = (0.32, 0.16, 0.11, 0.08, 0.056, 0.04, 0.028, 0.02, 0.01)
-_TOLERANCE = 0.1  # mirroring may change this many more predictions than a slight warp does
+_STRENGTHS = (0.32, 0.16, 0.08, 0.056, 0.04, 0.028, 0.02, 0.01)
+_TOLERANCE = 0.1  # mirroring may change this many more predictions than a shift does
 _FEWEST_CHANGES = 0.03
+_SHIFTS = ((1, 1), (1, -1), (-1, 1), (-1, -1), (0, 1), (0, -1), (1, 0), (-1, 0))
 
 
 @dataclass
@@ -44,15 +46,19 @@ class View:
 
 
 def view_signals(seen: Tensor, logits: Tensor, label: Tensor) -> list[Tensor]:
-    """``seen`` are the logits of one view."""
-    lead, seen, logits = margin(seen, label), _centred(seen), _centred(logits)
-    return [
-        lead,
-        lead - margin(logits, label),
-        margin(seen, seen.argmax(1)),
-        ((seen - logits).square().mean(1) + 1e-6).log(),
-        F.cosine_similarity(seen, logits),
-    ]
+    """``seen`` is views × N × classes. The first signal is the support: the label's lead in their mean."""
+    own, centred = margin(logits, label), _centred(logits)
+    signals = [margin(seen.mean(0), label)]
+    for view in _centred(seen):
+        lead, change = margin(view, label), ((view - centred).square().mean(1) + 1e-6).log()
+        signals += [
+            lead,
+            lead - own,
+            margin(view, view.argmax(1)),
+            change,
+            F.cosine_similarity(view, centred),
+        ]
+    return signals
 
 
 def choose_views(task: Task, basis: PatchBasis, count: int) -> list[View]:
@@ -65,22 +71,28 @@ def choose_views(task: Task, basis: PatchBasis, count: int) -> list[View]:
         seen = sample.map(lambda x: classifier(view(x, basis, basis.analyse(x - 0.5))).argmax(1), classifier)
         return float((seen != labels).float().mean())
 
-    def warp(mirrored: bool, turned: bool) -> Tensor:
-        across, down, way = (torch.randint(2, (3,), generator=rng) * 2 - 1).tolist()
-        a, b = torch.rand(2, generator=rng).tolist()
-        angle, zoom = (way * math.radians(3 + 4 * a), 0.95 - 0.05 * b) if turned else (0.0, 1.0)
+    def warp(mirrored: bool, shift: tuple[int, int], turned: bool = False) -> Tensor:
+        a, b = (2 * torch.rand(2, generator=rng) - 1).tolist()
+        angle, zoom = (math.radians(math.copysign(4, a) + 2 * a), 0.93 + 0.03 * b) if turned else (0.0, 1.0)
         cos, sin, flip = zoom * math.cos(angle), zoom * math.sin(angle), -1 if mirrored else 1
-        rows = [[flip * cos, -sin, 2 * across / width], [flip * sin, cos, 2 * down / height]]
+        rows = [[flip * cos, -sin, 2 * shift[0] / width], [flip * sin, cos, 2 * shift[1] / height]]
         return torch.tensor(rows, device=classifier.device)
 
-    mirror, slight = View(0.0, warp(True, False)), View(0.0, warp(False, True))
-    cost = {"mirror": changes(mirror), "slight": changes(slight)}
-    mirrors = cost["mirror"] <= cost["slight"] + _TOLERANCE
-    allowed = max(cost["mirror" if mirrors else "slight"], _FEWEST_CHANGES)
+    shifts = cycle(_SHIFTS[i] for i in torch.randperm(len(_SHIFTS), generator=rng))
+    shift = next(shifts)
+    cost = {mirrored: changes(View(0.0, warp(mirrored, shift))) for mirrored in (False, True)}
+    mirrors = cost[True] <= cost[False] + _TOLERANCE
+    allowed = max(cost[mirrors] / 2, _FEWEST_CHANGES)
     strength = next((s for s in _STRENGTHS if changes(View(s, None)) <= allowed), _STRENGTHS[-1])
-    further = [View(strength / 2, warp(mirrors and i % 2 == 1, True)) for i in range(count - 2)]
-    return [mirror if mirrors else slight, View(strength, None), *further][:count]
+    # Every other view is mirrored or, where a mirror image is another thing, turned a little.
+    return [
+        View(
+            strength if i in (1, 2) else 0.0,
+            warp(mirrors and i % 2 == 0, next(shifts), not mirrors and i % 2 == 0),
+        )
+        for i in range(count)
+    ]
 
 
 def _centred(logits: Tensor) -> Tensor:
-    return logits - logits.mean(1, keepdim=True)
+    return logits - logits.mean(-1, keepdim=True)
