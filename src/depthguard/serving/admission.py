@@ -16,7 +16,9 @@ _FULL_BODIES = 8  # the memory for request bodies, in bodies of the largest size
 _BODY_SECONDS = 60  # a stalled upload holds neither its room nor a shutdown for longer
 
 
-def check_token(request: Request, token: str) -> None:
+def check_token(request: Request, settings: Settings) -> None:
+    if (token := settings.token) is None:
+        return
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode(), token.encode()):
         raise HTTPException(

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -25,6 +25,8 @@ from depthguard.serving.settings import Settings
 
 T = TypeVar("T")
 
+_SMALL_BODY = 2**14  # bytes that are quicker to decode than to hand to a thread
+
 
 def build_app(guard: Guard, settings: Settings) -> FastAPI:
     """The service as an ASGI application, ready for its first request."""
@@ -32,20 +34,16 @@ def build_app(guard: Guard, settings: Settings) -> FastAPI:
     guard.check(torch.full((1, *guard._preprocessing.shape), 0.5))
     service = _Service(guard, settings)
 
-    probes = APIRouter()
-    probes.get("/v2/health/live")(service.live)
-    probes.get("/v2/health/ready")(service.ready)
-    probes.get("/v2/models/{name}/ready")(service.model_ready)
-    private = APIRouter(dependencies=[Depends(service.authorise)] if settings.token else [])
-    private.post("/v2/models/{name}/infer")(service.infer)
-    private.post("/check")(service.check)
-    private.get("/v2")(service.server_metadata)
-    private.get("/v2/models/{name}")(service.model_metadata)
-    private.get("/metrics")(service.metrics)
-
+    # Plain routes: they read their own bodies, so FastAPI's parameter injection would only cost time.
     app = FastAPI(openapi_url=None)
-    app.include_router(private)
-    app.include_router(probes)
+    app.add_route("/v2/models/{name}/infer", service.infer, ["POST"])
+    app.add_route("/check", service.check, ["POST"])
+    app.add_route("/v2/health/live", service.live, ["GET"])
+    app.add_route("/v2/health/ready", service.ready, ["GET"])
+    app.add_route("/v2/models/{name}/ready", service.model_ready, ["GET"])
+    app.add_route("/v2/models/{name}", service.model_metadata, ["GET"])
+    app.add_route("/v2", service.server_metadata, ["GET"])
+    app.add_route("/metrics", service.metrics, ["GET"])
     app.add_middleware(Counting, metrics=service.counts)
     for kind in (HTTPException, DepthguardError, CheckFailed, Exception):
         app.add_exception_handler(kind, _refusal)
@@ -62,50 +60,51 @@ class _Service:
         self._decoders = ThreadPoolExecutor(min(os.cpu_count() or 1, 4), "depthguard-decode")
         self.counts = Metrics(guard.fpr, lambda: self._room.load.images)
 
-    async def authorise(self, request: Request) -> None:
-        assert self._settings.token is not None
-        check_token(request, self._settings.token)
-
-    async def live(self) -> Response:
+    async def live(self, _: Request) -> Response:
         return JSONResponse({"live": True})
 
-    async def ready(self) -> Response:
+    async def ready(self, _: Request) -> Response:
         return JSONResponse({"live": True, "ready": True})
 
-    async def model_ready(self, name: str) -> Response:
-        self._check_name(name)
-        return JSONResponse({"name": name, "ready": True})
+    async def model_ready(self, request: Request) -> Response:
+        return JSONResponse({"name": self._model_name(request), "ready": True})
 
-    async def server_metadata(self) -> Response:
+    async def server_metadata(self, request: Request) -> Response:
+        check_token(request, self._settings)
         extensions = ["binary_tensor_data"]
         return JSONResponse({"name": "depthguard", "version": __version__, "extensions": extensions})
 
-    async def model_metadata(self, name: str) -> Response:
-        self._check_name(name)
-        return JSONResponse(protocol.model_metadata(name, self._guard._preprocessing.shape, self._offered))
+    async def model_metadata(self, request: Request) -> Response:
+        check_token(request, self._settings)
+        shape = self._guard._preprocessing.shape
+        return JSONResponse(protocol.model_metadata(self._model_name(request), shape, self._offered))
 
-    async def metrics(self) -> Response:
+    async def metrics(self, request: Request) -> Response:
+        check_token(request, self._settings)
         return Response(generate_latest(self.counts.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def infer(self, name: str, request: Request) -> Response:
-        self._check_name(name)
+    async def infer(self, request: Request) -> Response:
+        check_token(request, self._settings)
+        name = self._model_name(request)
         with self._room.place() as share:
             body = await self._room.read_body(request, share)
-            json_length = request.headers.get(protocol.JSON_LENGTH)
-            asked = await self._aside(protocol.decode, body, json_length, self._offered)
+            json_length, small = request.headers.get(protocol.JSON_LENGTH), len(body) <= _SMALL_BODY
+            asked = await self._decode(protocol.decode, body, json_length, self._offered, quick=small)
             check_images(len(asked.images), self._settings)
             check_pixels(asked.pixels, self._settings)
             self._room.grow(share, images=len(asked.images) - 1)
-            images = await self._aside(as_batch, asked.images, self._guard._preprocessing)
+            quick = small and len(asked.images) == 1  # many tiny images could take long to enlarge
+            images = await self._decode(as_batch, asked.images, self._guard._preprocessing, quick=quick)
             content, headers = protocol.encode(name, asked, await self._batcher.check(images))
         return Response(content, headers=headers)
 
     async def check(self, request: Request) -> Response:
+        check_token(request, self._settings)
         with self._room.place() as share:
             body = await self._room.read_body(request, share)
             files = await uploads.parse(request.headers, body, self._settings)
             self._room.grow(share, images=len(files) - 1)
-            images = await self._aside(uploads.read, files, self._guard._preprocessing, self._settings)
+            images = await self._decode(uploads.read, files, self._guard._preprocessing, self._settings)
             columns = await self._batcher.check(images)
         results = [
             {"input": file.name} | {output: columns[output][row].item() for output in self._offered}
@@ -113,12 +112,15 @@ class _Service:
         ]
         return JSONResponse({"results": results})
 
-    def _check_name(self, name: str) -> None:
-        if name != self._settings.name:
+    def _model_name(self, request: Request) -> str:
+        if (name := request.path_params["name"]) != self._settings.name:
             raise HTTPException(404, f"there is no model {name!r}: this server has {self._settings.name!r}")
+        return name
 
-    async def _aside(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Run off the event loop, which must stay free to answer probes and to refuse."""
+    async def _decode(self, function: Callable[..., T], *arguments: Any, quick: bool = False) -> T:
+        """Slow work leaves the event loop, which must stay free to answer probes and to refuse."""
+        if quick:
+            return function(*arguments)
         return await asyncio.get_running_loop().run_in_executor(self._decoders, function, *arguments)
 
     def _check_batch(self, images: Tensor) -> Columns:

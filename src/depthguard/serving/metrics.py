@@ -51,7 +51,7 @@ class Counting:
         start, answered = time.perf_counter(), False
 
         def count(status: int) -> None:
-            route = getattr(scope.get("route"), "name", "other")
+            route = getattr(scope.get("endpoint"), "__name__", "other")
             self._metrics.requests.labels(route, status).inc()
             self._metrics.seconds.labels(route).observe(time.perf_counter() - start)
 
