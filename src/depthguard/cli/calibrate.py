@@ -17,7 +17,7 @@ def calibrate(
 ) -> None:
     """Renew a guard's threshold on fresh clean images, without a refit."""
     out = out or guard
-    check_output(out, data, model.weights)
+    check_output(out, data, *model.files)
     loaded = model.guard(guard)
     old_threshold, old_rate = loaded.threshold, loaded.fpr
     loaded.calibrate(data, fpr=fpr).save(out)
