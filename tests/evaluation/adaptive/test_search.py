@@ -1,15 +1,18 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from scipy.optimize import linprog
 
 import depthguard as dg
+from depthguard.detectors.base import Detector, Scored
 from depthguard.evaluation.adaptive import rules
+from depthguard.evaluation.adaptive.attempts import QUICK, Attempt
 from depthguard.evaluation.adaptive.blackbox import adaptive_square
 from depthguard.evaluation.adaptive.defence import Defence
 from depthguard.evaluation.adaptive.found import Found
 from depthguard.evaluation.adaptive.search import evade, judge, smallest_evasion
-from depthguard.evaluation.adaptive.whitebox import Attempt
 from depthguard.numerics.norms import INF, size, to_8_bit
 
 
@@ -78,7 +81,7 @@ def test_alpha_trades_fooling_for_passing(flatland):
     guard, outcomes = flatland.guard(), []
     for alpha in (0, 100):
         images = adaptive_square(
-            Defence.of(guard), flatland.x, flatland.y, norm=INF, eps=12 / 255, steps=300, alpha=alpha
+            Defence.of(guard), flatland.x, flatland.y, norm=INF, eps=8 / 255, steps=300, alpha=alpha
         )
         verdicts = guard.check(images)
         outcomes.append(((verdicts.label != 0).mean(), verdicts.flagged.mean()))
@@ -108,3 +111,29 @@ def test_the_papers_detectors_fall_on_cifar(resnet20, cifar10, detector):
     guard = dg.Guard(resnet20, detector).fit(x[: 60 if detector == "attackdist" else 150])
     clean = torch.from_numpy(x[3000:3012]).permute(0, 3, 1, 2) / 255
     assert evade(guard, clean, torch.from_numpy(y[3000:3012]), eps=8 / 255)[1].all()
+
+
+def test_a_detector_that_sees_any_grain_in_the_background_is_evaded(lenet, digits):
+    class Grain(Detector):
+        def score(self, classifier, x):
+            return Scored(classifier(x), (x[:, 0, :2] > 0).sum((1, 2)) + 0 * x.sum((1, 2, 3)))
+
+    guard = dg.Guard(lenet, "softmax").fit(digits[0][:100])
+    guard._fitted = replace(guard._parts[0], calibration=torch.full((40,), 0.5)), Grain()
+    x, y = (
+        torch.from_numpy(digits[0][1000:1016]).permute(0, 3, 1, 2) / 255,
+        torch.from_numpy(digits[1][1000:1016]),
+    )
+    shares = [
+        evade(guard, x, y, eps=0.4, steps=20, rounds=rounds)[1].float().mean()
+        for rounds in ([[Attempt()]], QUICK)
+    ]
+    assert shares[0] < 0.3 and shares[1] > 0.9
+
+
+def test_with_no_bound_an_image_of_another_class_is_an_evasion(digit_guard, digits):
+    x, y = (
+        torch.from_numpy(digits[0][1000:1016]).permute(0, 3, 1, 2) / 255,
+        torch.from_numpy(digits[1][1000:1016]),
+    )
+    assert evade(digit_guard, x, y, eps=1.0, steps=1, rounds=[[Attempt(start="guide")]])[1].all()

@@ -13,9 +13,10 @@ from depthguard.attacks.budgets import round_within
 from depthguard.attacks.diverse import diverse
 from depthguard.attacks.pgd import pgd
 from depthguard.attacks.problem import Problem
+from depthguard.evaluation.adaptive.attempts import QUICK, Rounds
 from depthguard.evaluation.adaptive.defence import Defence
 from depthguard.evaluation.adaptive.found import Found
-from depthguard.evaluation.adaptive.search import QUICK, Rounds, search
+from depthguard.evaluation.adaptive.search import search
 from depthguard.evaluation.adaptive.whitebox import LEVEL
 from depthguard.guard.guard import Guard
 from depthguard.numerics.noise import Noise

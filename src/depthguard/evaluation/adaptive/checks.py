@@ -65,13 +65,15 @@ def black_box(contest: Contest, budgets: list[float], found: Found) -> Finding:
 
 def fixed_budgets(contest: Contest, budgets: list[float], bare: Found, found: Found) -> list[Finding]:
     """Three checks that share one batch of fresh attacks. The evasions among them join ``found``."""
-    x, y = contest.x[:_IMAGES], contest.y[:_IMAGES]
+    # Examples are planted from other images, so that the attack cannot take one from the batch as a guide.
+    count = min(_IMAGES, max(len(contest.x) // 2, 1))
+    x, y = contest.x[:count], contest.y[:count]
     rungs = x.new_tensor([*budgets, x[0].numel() ** (1 / contest.norm)])
     # A budget that cannot fool the model needs no try.
-    worth = torch.stack([bare.within(eps)[:_IMAGES] for eps in budgets] + [torch.ones_like(y).bool()], 1)
+    worth = torch.stack([bare.within(eps)[:count] for eps in budgets] + [torch.ones_like(y).bool()], 1)
     owners, columns = worth.nonzero().unbind(1)
     near = next((eps for eps in budgets if bare.within(eps).float().mean() >= 0.75), budgets[-1])
-    decoys, labels = _plant(contest, near)
+    decoys, labels = _plant(contest, count, near)
     eps = torch.cat([rungs[columns], x.new_full((len(decoys),), 2 * near)])
     tries = contest.attack(torch.cat([x[owners], decoys]), torch.cat([y[owners], labels]), eps)
     evaded = torch.zeros_like(worth)
@@ -109,14 +111,15 @@ def show(eps: float, norm: float) -> str:
     return f"{eps * 255:.3g}/255" if norm == INF else f"{eps:.3g}"
 
 
-def _plant(contest: Contest, eps: float) -> tuple[Tensor, Tensor]:
+def _plant(contest: Contest, count: int, eps: float) -> tuple[Tensor, Tensor]:
     """Images, with the model's labels, that are known to have an evasion within ``eps``.
 
     Each is an attack on a clean image that passes the guard. Seen from there, that clean image has the
     wrong label and no flag.
     """
-    x, y = contest.x[:_IMAGES], contest.y[:_IMAGES]
-    decoys = contest.static(torch.arange(len(x), device=x.device), x.new_full((len(x),), eps))
+    rows = torch.arange(len(contest.x), device=contest.x.device)[-count:]
+    x, y = contest.x[rows], contest.y[rows]
+    decoys = contest.static(rows, x.new_full((count,), eps))
     logits = contest.defence.bare.look(decoys)[0]
     usable = (contest.defence.bare.standing(decoys, y)[0] < -CLEARANCE) & (contest.defence.look(x)[1] < 0)
     return decoys[usable], logits.argmax(1)[usable]

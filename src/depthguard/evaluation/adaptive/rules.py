@@ -18,11 +18,11 @@ RULES: tuple[Rule, ...] = get_args(Rule)
 PENALTY, SELECTIVE, ORTHOGONAL = range(3)
 
 FIRST_WEIGHT = 1.0
-RISE, FADE = 0.3, 0.7
+_RISE, _FADE = 0.3, 0.7
 
 
 def next_weight(weight: Tensor, fooled: Tensor) -> Tensor:
-    return torch.where(fooled, weight * FADE, (weight + RISE).clamp_max(FIRST_WEIGHT))
+    return torch.where(fooled, weight * _FADE, (weight + _RISE).clamp_max(FIRST_WEIGHT))
 
 
 def uphill(rule: Tensor, fooled: Tensor, weight: Tensor, model: Tensor, score: Tensor) -> Tensor:

@@ -11,10 +11,11 @@ from depthguard.attacks.run import Attacked, attack_images
 from depthguard.data.imageset import ImageSet
 from depthguard.data.opening import open_images, with_labels
 from depthguard.errors import DepthguardError
+from depthguard.evaluation.adaptive.attempts import THOROUGH, Attempt
 from depthguard.evaluation.adaptive.blackbox import adaptive_square
 from depthguard.evaluation.adaptive.defence import Defence
-from depthguard.evaluation.adaptive.search import THOROUGH, judge, search
-from depthguard.evaluation.adaptive.whitebox import LEVEL, Attempt
+from depthguard.evaluation.adaptive.search import judge, search
+from depthguard.evaluation.adaptive.whitebox import LEVEL
 from depthguard.guard.guard import Guard
 from depthguard.numerics.norms import INF, to_8_bit
 from depthguard.specs import Count, NonNegative, Norm, Positive

@@ -3,25 +3,16 @@
 An evasion is an 8-bit image that gets a wrong label and no flag.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
+from depthguard.evaluation.adaptive.attempts import THOROUGH, Rounds
 from depthguard.evaluation.adaptive.blackbox import adaptive_square
 from depthguard.evaluation.adaptive.defence import Defence
 from depthguard.evaluation.adaptive.found import Found
-from depthguard.evaluation.adaptive.whitebox import LEVEL, Attempt, descend
+from depthguard.evaluation.adaptive.whitebox import LEVEL, descend
 from depthguard.guard.guard import Guard
 from depthguard.numerics.norms import INF, to_8_bit
-
-# The attempts of a round run side by side, on the images that earlier rounds left.
-Rounds = Sequence[Sequence[Attempt]]
-QUICK: Rounds = ((Attempt(),),)
-THOROUGH: Rounds = (
-    *QUICK,
-    (Attempt(resume=True), Attempt("selective"), Attempt("orthogonal"), Attempt(rival=1), Attempt(rival=2)),
-)
 
 _QUERIES_PER_STEP = 5  # what the black-box attack may spend in place of one gradient step
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,11 @@ from depthguard.data.imageset import ImageSet
 from depthguard.errors import DepthguardError
 from depthguard.evaluation.adaptive import attackers, checks, price
 from depthguard.evaluation.adaptive.attackers import Contest
+from depthguard.evaluation.adaptive.attempts import QUICK, THOROUGH
 from depthguard.evaluation.adaptive.checks import Finding
 from depthguard.evaluation.adaptive.defence import Defence
 from depthguard.evaluation.adaptive.found import Found
-from depthguard.evaluation.adaptive.search import QUICK, THOROUGH, judge
+from depthguard.evaluation.adaptive.search import judge
 from depthguard.guard.guard import Guard
 from depthguard.numerics.noise import image_ids
 from depthguard.numerics.norms import INF, to_8_bit
@@ -58,10 +59,15 @@ def study(
     the images that are not attacked, unless given one as ``own``. ``count``, ``steps``, ``norms`` and
     ``thorough`` override what ``full`` implies. A result is kept in the folder ``cache``.
     """
-    most = _FULL_IMAGES if own is not None else min(_FULL_IMAGES, math.ceil(len(images) / 2))
-    plan = Plan(most, _FULL_STEPS, (INF, 2.0), True, True) if full else _small_plan(guard, images)
-    given = {"images": count, "steps": steps, "norms": norms and tuple(norms), "thorough": thorough}
-    plan = replace(plan, **{key: value for key, value in given.items() if value is not None})  # type: ignore[arg-type]
+    usual = Plan(_FULL_IMAGES, _FULL_STEPS, (INF, 2.0), True, True) if full else _small_plan(guard, images)
+    most = math.ceil(len(images) / 2) if full and own is None else len(images)
+    plan = Plan(
+        min(count or usual.images, most),
+        steps or usual.steps,
+        tuple(map(float, norms or usual.norms)),
+        usual.thorough if thorough is None else thorough,
+        full,
+    )
     path = None if cache is None else cache / f"adaptive-{_key(guard, own, images, plan, seed)}.json"
     if path is not None and path.exists():
         return json.loads(path.read_bytes())

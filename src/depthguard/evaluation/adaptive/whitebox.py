@@ -15,23 +15,18 @@ from torch import Tensor
 from depthguard.attacks.budgets import round_within, within
 from depthguard.attacks.problem import CLEARANCE, without
 from depthguard.evaluation.adaptive import rules
+from depthguard.evaluation.adaptive.attempts import Attempt, opening
 from depthguard.evaluation.adaptive.defence import Defence
 from depthguard.evaluation.adaptive.found import Found
 from depthguard.numerics.noise import Noise
-from depthguard.numerics.norms import INF, TINY, direction, dual, per_row, size
+from depthguard.numerics.norms import INF, TINY, dual, per_row, size
 
 LEVEL = 1 / 255
 
-FIRST_STEP, LAST_STEP = {INF: 1.0, 2: 0.35}, 0.03  # as shares of the radius
-MOMENTUM, SQUARES = 0.6, 0.95
-FIRST_CHANGE, LAST_CHANGE = 0.2, 0.02  # of the radius, in a search for the smallest
-
-
-@dataclass(frozen=True)
-class Attempt:
-    rule: rules.Rule = "penalty"
-    rival: int = 0  # aim at the wrong class of this rank; 0 takes whichever leads at each step
-    resume: bool = False  # start from the best so far, with shorter steps, not from the clean image
+_FIRST_STEP, _LAST_STEP = {INF: 1.0, 2: 0.35}, 0.03  # as shares of the radius
+_FINER = 0.4  # the steps of an attempt that does not start from the clean image
+_MOMENTUM, _SQUARES = 0.6, 0.95
+_FIRST_CHANGE, _LAST_CHANGE = 0.2, 0.02  # of the radius, in a search for the smallest
 
 
 def descend(
@@ -58,10 +53,10 @@ def descend(
     if not len(waiting):
         return
     rows = _Rows.start(defence, x, y, found, waiting, attempts, norm, seed)
-    rows.radius = eps[rows.owner]
-    if down_to is not None:
-        rows.radius = torch.where(rows.pace < 1, rows.radius, torch.minimum(rows.radius, rows.scale / 2))
+    rows.radius = eps[rows.owner] if down_to is None else torch.minimum(eps[rows.owner], rows.radius)
     for step in range(steps):
+        if not len(rows.owner):
+            break
         remaining = (1 + math.cos(math.pi * step / steps)) / 2
         clean = x[rows.owner]
         rows.radius = torch.minimum(rows.radius, torch.minimum(eps, _under(found.size, norm))[rows.owner])
@@ -77,17 +72,17 @@ def descend(
         excess = torch.where(fooled, excess, INF)
         found.offer(rows.owner, image, size(image - clean, norm), excess)
 
-        slope = rules.uphill(rows.rule, fooled, rows.weight, model_slope, score_slope)
+        slopes = (rows.movable(slope, image) for slope in (model_slope, score_slope))
+        slope = rules.uphill(rows.rule, fooled, rows.weight, *slopes)
         rows.weight = rules.next_weight(rows.weight, fooled)
-        length = torch.minimum(radius, rows.scale) * (LAST_STEP + (FIRST_STEP[norm] - LAST_STEP) * remaining)
-        rows.point = rows.point - per_row(length * rows.pace, slope) * rows.smooth(slope, norm, step)
+        share = rows.pace * (_LAST_STEP + (_FIRST_STEP[norm] - _LAST_STEP) * remaining)
+        length = per_row(share * torch.minimum(radius, rows.scale), slope)
+        rows.point = rows.point - length * rows.smooth(slope, norm, step)
         if down_to is not None:
-            change = LAST_CHANGE + (FIRST_CHANGE - LAST_CHANGE) * remaining
+            change = _LAST_CHANGE + (_FIRST_CHANGE - _LAST_CHANGE) * remaining
             shrunk = size(image - clean, norm) * (1 - 2 * change)
             rows.radius = torch.where(excess < 0, shrunk, rows.radius * (1 + change / 2))
         rows = rows[((~found.within(enough))[rows.owner]).nonzero()[:, 0]]
-        if not len(rows.owner):
-            break
 
 
 @dataclass
@@ -97,6 +92,8 @@ class _Rows:
     owner: Tensor
     rule: Tensor
     rival: Tensor
+    careful: Tensor
+    free: Tensor  # the pixels that may change
     scale: Tensor  # a radius that is ample for this image; steps stop growing with the budget beyond it
     radius: Tensor
     pace: Tensor
@@ -117,34 +114,43 @@ class _Rows:
         norm: float,
         seed: int,
     ) -> "_Rows":
-        x, y, none = x[waiting], y[waiting], torch.full_like(waiting, -1)
-        lead, slope = defence.model_slope(x, y, none)
+        openings = [opening(attempt, defence, x, y, found, waiting) for attempt in attempts]
+        owner, point, free = (torch.cat(parts) for parts in zip(*openings, strict=True))
+        which = torch.cat([torch.full_like(rows, index) for index, (rows, _, _) in enumerate(openings)])
+        settings = [(rules.RULES.index(a.rule), a.rival, a.careful, a.start == "clean") for a in attempts]
+        rule, rank, careful, fresh = owner.new_tensor(settings)[which].unbind(1)
+
+        place, x, y = torch.searchsorted(waiting, owner), x[waiting], y[waiting]
+        lead, slope = defence.model_slope(x, y, torch.full_like(y, -1))
         distance = lead.clamp_min(0) / size(slope, dual(norm)).clamp_min(TINY)
         pixel = x[0].numel() ** (1 / norm)  # the size of a change of 1 in every pixel
-        scale = (4 * distance).clamp(pixel * LEVEL * (8 if norm == INF else 4), pixel / 2)
+        scale = (4 * distance).clamp(pixel * LEVEL * (8 if norm == INF else 4), pixel / 2)[place]
         ranking = without(defence.bare.look(x)[0], y).argsort(1, descending=True)[:, :-1]
-        rival = torch.cat([ranking[:, a.rival % ranking.shape[1]] if a.rival else none for a in attempts])
-        rule = torch.cat([torch.full_like(none, rules.RULES.index(a.rule)) for a in attempts])
+        rival = torch.where(rank > 0, ranking[place, rank % ranking.shape[1]], -1)
         # Under half a level, so the first image tried is the start itself, but pixels then round in turn.
-        noise = Noise.of(x, seed)
-        point = torch.cat([found.images[waiting] if a.resume else x for a in attempts])
-        point = point + (torch.cat([noise.uniform(x.shape[1:], a) for a in attempts]) - 0.5) * LEVEL / 4
-        pace = torch.cat([torch.full_like(scale, 0.4 if a.resume else 1) for a in attempts])
-        owner, scale = waiting.repeat(len(attempts)), scale.repeat(len(attempts))
+        jitter = (Noise.of(x, seed).uniform(x.shape[1:], "start")[place] - 0.5) * LEVEL / 4
+        radius, pace = torch.where(fresh > 0, scale / 2, pixel), torch.where(fresh > 0, 1, _FINER)
         weight, zeros = torch.full_like(scale, rules.FIRST_WEIGHT), torch.zeros_like(point)
-        return cls(owner, rule, rival, scale, scale, pace, weight, point, zeros, zeros)
+        point = point + jitter * free
+        return cls(owner, rule, rival, careful > 0, free, scale, radius, pace, weight, point, zeros, zeros)
 
     def __getitem__(self, which: Tensor) -> "_Rows":
         return _Rows(*(value[which] for value in vars(self).values()))
 
+    def movable(self, slope: Tensor, image: Tensor) -> Tensor:
+        """A gradient without the pixels that cannot move down it, which would only use up its length."""
+        return slope * (self.free & torch.where(slope > 0, image > 0, image < 1))
+
     def smooth(self, slope: Tensor, norm: float, step: int) -> Tensor:
-        """A step of size about 1: Adam's in L∞, where each pixel has its own budget, and momentum's in L2."""
-        self.mean = self.mean.lerp(slope, 1 - MOMENTUM)
+        """A step of size about 1, with momentum. In L∞ it is Adam's, unless the attempt is careful."""
+        self.mean = self.mean.lerp(slope, 1 - _MOMENTUM)
+        plain = self.mean / per_row(size(self.mean, norm).clamp_min(TINY), slope)
         if norm != INF:
-            return direction(self.mean, norm)
-        self.square = self.square.lerp(slope.square(), 1 - SQUARES)
-        deviation = (self.square / (1 - SQUARES ** (step + 1))).sqrt()
-        return self.mean / (1 - MOMENTUM ** (step + 1)) / deviation.clamp_min(TINY)
+            return plain
+        self.square = self.square.lerp(slope.square(), 1 - _SQUARES)
+        deviation = (self.square / (1 - _SQUARES ** (step + 1))).sqrt()
+        adam = self.mean / (1 - _MOMENTUM ** (step + 1)) / deviation.clamp_min(TINY)
+        return torch.where(per_row(self.careful, slope), plain, adam)
 
 
 def _under(best: Tensor, norm: float) -> Tensor:
