@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -113,7 +114,7 @@ class Classifier:
     def _outputs(self, x: Tensor, memory_format: torch.memory_format) -> Tensor:
         mean, std = self.preprocessing.mean, self.preprocessing.std
         if mean and std:
-            x = (x - x.new_tensor(mean)[:, None, None]) / x.new_tensor(std)[:, None, None]
+            x = (x - _per_channel(mean, x.device)) / _per_channel(std, x.device)
         # Always a copy: a model may change its input in place.
         output = self.model(x.to(self._a_weight().dtype, memory_format=memory_format, copy=True))
         if isinstance(output, Mapping) and "logits" in output:
@@ -154,7 +155,7 @@ class Classifier:
         layers = trace(self.model, lambda n: self._outputs(x[:n], plain))
         widest = max([math.prod(layer.shape) for layer in layers] or [16 * math.prod(shape[1:])])
         # On the CPU, batches whose widest activation outgrows the cache are slower, not quicker.
-        budget, most = (2**20, 512) if x.is_cpu else (2**25, 2048)
+        budget, most = (2**20, 512) if x.is_cpu else (2**25, 1024)
         return Profile(n_classes, layers, self._quickest_format(x), min(max(budget // widest, 4), most))
 
     def _refuse_probabilities(self, x: Tensor, outputs: Tensor) -> None:
@@ -179,6 +180,12 @@ class Classifier:
         except RuntimeError:
             return torch.contiguous_format
         return torch.channels_last
+
+
+@lru_cache(32)
+def _per_channel(values: tuple[float, ...], device: torch.device) -> Tensor:
+    """Kept, since each copy to a GPU waits for the work that is queued there."""
+    return torch.tensor(values, dtype=torch.float32, device=device)[:, None, None]
 
 
 def no_gradients(reason: str) -> DepthguardError:

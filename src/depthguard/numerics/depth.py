@@ -38,11 +38,11 @@ class HalfspaceMassDepth:
             raise DepthguardError(f"reach={reach!r}: give a number from 0 up")
         if directions not in ("structured", "dense"):
             raise DepthguardError(f"directions={directions!r}: choose 'structured' or 'dense'")
-        self.n_halfspaces = int(n_halfspaces)
-        self.seed = int(seed)
-        self.subsample = int(subsample)
-        self.reach = reach
-        self.directions = directions
+        self.n_halfspaces: int = int(n_halfspaces)
+        self.seed: int = int(seed)
+        self.subsample: int = int(subsample)
+        self.reach: float = reach
+        self.directions: str = directions
         self._halfspaces: Halfspaces | None = None
 
     def fit(self, X: Any, y: Any = None) -> Self:

@@ -11,7 +11,9 @@ TINY = 1e-30
 
 def per_row(value: float | Tensor, like: Tensor) -> Tensor:
     """One number, or one for each row, shaped to broadcast against ``like``."""
-    return torch.as_tensor(value, device=like.device).reshape(-1, *[1] * (like.ndim - 1))
+    # Filling does not wait for a GPU, as copying a number to it would.
+    values = value.to(like.device) if torch.is_tensor(value) else torch.full((), value, device=like.device)
+    return values.reshape(-1, *[1] * (like.ndim - 1))
 
 
 def size(delta: Tensor, norm: float) -> Tensor:

@@ -1,7 +1,7 @@
 """Images in the principal components of their small patches.
 
 Natural images put almost no energy into the last components, so a perturbation of a level or two stands out
-there. Shrinking small coefficients removes such a perturbation and keeps edges.
+there. Damping those components removes much of such a perturbation, and little of the image.
 """
 
 from collections.abc import Iterable
@@ -38,14 +38,14 @@ class PatchBasis:
         """The inverse of ``analyse``."""
         n, (height, width) = len(coefficients), like.shape[2:]
         patches = self.filters.flatten(1).T @ coefficients.reshape(n, len(self.filters), -1)
-        size = [(count - 1) * _STRIDE + _SIDE for count in coefficients.shape[2:]]
+        size = tuple((count - 1) * _STRIDE + _SIDE for count in coefficients.shape[2:])
         total = F.fold(patches, size, _SIDE, stride=_STRIDE)
         return total[..., _BORDER : _BORDER + height, _BORDER : _BORDER + width] / (_SIDE // _STRIDE) ** 2
 
     def denoise(self, coefficients: Tensor, strength: float, like: Tensor) -> Tensor:
-        """The image without its coefficients that are much smaller than ``strength``."""
-        energy = coefficients.square()
-        return self.synthesise(coefficients * energy / (energy + strength**2), like)
+        """Wiener's filter for white noise of deviation ``strength``."""
+        gains = self.variances / (self.variances + strength**2)
+        return self.synthesise(coefficients * gains[:, None, None], like)
 
 
 def _padded(x: Tensor) -> Tensor:

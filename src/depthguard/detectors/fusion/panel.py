@@ -14,7 +14,7 @@ from torch import Tensor
 from depthguard.numerics.network import Committee
 from depthguard.numerics.tails import Surprise
 
-SHARES = {"committee": 0.3, "support": 0.65, "novelty": 0.05}
+SHARES = {"committee": 0.35, "support": 0.6, "novelty": 0.05}
 _SHARPNESS = 4.0  # of the smooth maximum
 
 

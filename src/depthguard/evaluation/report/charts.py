@@ -113,8 +113,8 @@ def evasion(study: Mapping[str, Any]) -> list[Chart]:
         axes = _budget_axes(float(key), result["budgets"], "wrong label and no flag")
         # Each line is thinner than the one under it, so that equal curves all show.
         for width, (name, attacker) in enumerate(reversed(result["attackers"].items()), 1):
-            style = {"color": colours[name], "lw": 2 * width - 0.5, "ms": 3 * width + 1, "zorder": 9 - width}
-            axes.plot(result["budgets"], attacker["evaded"], "o-", **style)
+            style: dict[str, Any] = {"lw": 2 * width - 0.5, "ms": 3 * width + 1, "zorder": 9 - width}
+            axes.plot(result["budgets"], attacker["evaded"], "o-", color=colours[name], **style)
         legend = {ATTACKERS[name]: colours[name] for name in result["attackers"]}
         title = f"Evasion against ε, in {norm_name(float(key))}"
         charts.append(_chart(axes, title, f"Of {study['images']} images. Lower is better.", legend))
