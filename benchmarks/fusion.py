@@ -1,73 +1,155 @@
-"""fusion's detection figures and its ablation. Name the parts to measure; a rerun resumes."""
+"""fusion's detection figures and its ablation. Name the data sets to measure; a rerun resumes.
 
+A variant (fewer signals, a family left out, no attacks) differs only in the evidence that its judge is fitted
+on. So each data set's guard is fitted once and each image is measured once, and only the judge is refitted.
+"""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from statistics import mean
 from typing import Any
+from unittest import mock
 
+import numpy as np
 import torch
 
 import depthguard as dg
 from benchmarks import common
-from depthguard.attacks.registry import ATTACKS
-from depthguard.data.opening import open_images
+from depthguard.attacks.registry import ATTACKS, Attack
+from depthguard.data.imageset import ImageSet
+from depthguard.data.opening import open_adversarial, open_images, with_ids
+from depthguard.detectors.fusion.judge import Evidence, Judge, Rows
 from depthguard.detectors.fusion.signals import GROUPS
+from depthguard.evaluation import metrics
+from depthguard.evaluation.cache import AttackCache
 from depthguard.evaluation.scorecard import BENIGN
+from depthguard.evaluation.suites import SUITES, Planned, plan
+from depthguard.numerics import conformal
 
-CHEAP = "fusion:gradients=false"
-# No transfer attack is in fusion's training mix, so the usual guard has already left that family out.
-FAMILIES = sorted({method.family for method in ATTACKS.values()} - {"transfer"})
+TESTS = {"cifar10": ("hamper-paper", "hard"), "cifar100": ("quick",), "mnist": ("attackdist-paper",)}
+FAMILIES = sorted({method.family for method in ATTACKS.values()})
+EDGE = "spatial:fill=edge"  # the spatial attack without its tell-tale black corners
+ALL, CHEAP = "+".join(GROUPS), "+".join(GROUPS[:-1])
 ABLATIONS = {
-    "confidence alone": ["confidence"],
-    **{f"confidence and {group}": ["confidence", group] for group in GROUPS[1:]},
-    **{f"all but {group}": [other for other in GROUPS if other != group] for group in GROUPS[1:]},
+    "confidence alone": "confidence",
+    **{f"confidence and {group}": f"confidence+{group}" for group in GROUPS[1:]},
+    **{f"all but {group}": ALL.replace(f"+{group}", "") for group in GROUPS[1:]},
+    "all": ALL,
 }
-EDGE = "spatial:fill=edge"
-
-Case = tuple[str, str, str, str]  # data, detector, suites, family left out
-BOTH = "hamper-paper+hard"
-PARTS: dict[str, list[Case]] = {
-    "cifar10": [("cifar10", spec, BOTH, "") for spec in ("fusion", CHEAP, "fusion-clean")],
-    "cifar100": [("cifar100", "fusion", "quick", "")],
-    "mnist": [("mnist", "fusion", "attackdist-paper", "")],
-    "unseen": [("cifar10", "fusion", BOTH, family) for family in FAMILIES],
-    "ablation": [
-        ("cifar10", "fusion:signals=" + "+".join(groups), BOTH, "") for groups in ABLATIONS.values()
-    ],
-}
+DETECTORS = {"`fusion`": (ALL, ""), "`fusion:gradients=false`": (CHEAP, ""), "`fusion-clean`": (ALL, "all")}
 
 
-def run(data: str, spec: str, suites: str, without: str, images: int, device: torch.device, out: Path) -> Any:
-    clean = (4 if without or "signals" in spec else 12) * images
-    bench = common.load(data, str(device), 12 * images)
-    size = min(common.FITTING_ROWS, 8 * images)
-    holdout, reference = (
-        tuple(v[:n] for v in pair) for pair, n in ((bench.holdout, size), (bench.reference, 20 * images))
+@dataclass(frozen=True)
+class Setup:
+    data: str
+    images: int
+    device: str
+    out: Path
+
+    def __str__(self) -> str:
+        return f"{self.data}-{self.images}"
+
+    def file(self, name: str) -> Path:
+        return self.out / "fusion" / f"{self}-{name.replace('/', '-').replace(':', '-')[:60]}"
+
+
+@lru_cache(1)
+def opened(setup: Setup) -> tuple[dg.Classifier, ImageSet, ImageSet, ImageSet]:
+    """The model, the holdout, the reference and the test images. All their sizes scale with --images."""
+    bench = common.load(setup.data, setup.device)
+    parts = (bench.holdout, 8), (bench.reference, 20), (bench.test, 6)
+    return bench.classifier, *(
+        with_ids(open_images(p, bench.classifier)[: k * setup.images]) for p, k in parts
     )
-    guard = dg.Guard(bench.classifier, spec).fit(holdout, reference, without=[without] if without else [])
+
+
+def suites(setup: Setup, replacements: str) -> dict[str, list[Planned]]:
+    classifier, *_, test = opened(setup)
+    others = {Attack.parse(spec).name: spec for spec in replacements.split()}
     found = {}
-    for suite in suites.split("+"):
+    for suite in TESTS[setup.data]:
         extra = [f"{common.TRANSFER},eps=8/255"] if suite == "hard" else []
-        options = {
-            "max_attacked": images,
-            "max_clean": clean,
-            "adaptive": False,
-            "cache": out / "cache",
-        }
-        found[suite] = summary(dg.evaluate(guard, bench.test, suite=suite, attacks=extra, **options))
-        if suite == "hard" and spec == "fusion" and not without:
-            found[EDGE] = summary(dg.evaluate(guard, bench.test, suite="none", attacks=EDGE, **options))
-    if clean == 12 * images:  # the report changes only the attacked images, which is few for a rate
-        x = open_images(bench.test, bench.classifier).load()
-        rates = {name: 100 * guard.check(change(x)).flagged.mean() for name, change in BENIGN.items()}
-        next(iter(found.values()))["alarms"].update(rates)
+        items = plan(SUITES[suite], extra, test.shape, classifier.profile(test.shape).n_classes)[0]
+        found[suite] = [replace(item, spec=others.get(item.attack.name, item.spec)) for item in items]
+    return found | ({EDGE: [Planned("edge fill", EDGE, Attack.parse(EDGE))]} if "hard" in found else {})
+
+
+def attacked(setup: Setup, spec: str) -> ImageSet:
+    classifier, *_, test = opened(setup)
+    made = AttackCache(setup.out / "cache", classifier, 0, True).attack(
+        test[: setup.images], Attack.parse(spec)
+    )
+    return open_adversarial(made, classifier, classifier.preprocessing)
+
+
+def prepare(setup: Setup, spec: str) -> int:
+    """Fit the guard and keep its evidence, or make one attack."""
+    if spec != "fit":
+        return len(attacked(setup, spec))
+    classifier, holdout, reference, _ = opened(setup)
+    with mock.patch.object(Judge, "fit", wraps=Judge.fit) as spy:
+        dg.Guard(classifier).fit(holdout, reference).save(setup.file("guard.safetensors"))
+    torch.save(spy.call_args.args, setup.file("evidence.pt"))
+    return len(holdout)
+
+
+def signals(setup: Setup, what: str) -> int:
+    classifier, holdout, _, test = opened(setup)
+    guard = dg.Guard.load(setup.file("guard.safetensors"), classifier)
+    record, detector = guard._parts
+    if what in BENIGN:
+        images = ImageSet.of(BENIGN[what](test[: 4 * setup.images].load()))
+    else:
+        clean = {"clean": test, "calibration": holdout[torch.isin(holdout.ids, record.images["calibration"])]}
+        images = clean[what] if what in clean else attacked(setup, what)
+    with classifier.in_use():
+        values = images.map(lambda x: detector.signals(classifier, x).joined, classifier)
+    np.testing.assert_allclose(detector.judge(values[:8]).cpu(), guard.check(images[:8]).score, 0.02, 0.05)
+    torch.save(values, setup.file(f"{what}.pt"))
+    return len(images)
+
+
+def variant(setup: Setup, groups: str, without: str, replacements: str) -> dict[str, Any]:
+    with torch.serialization.safe_globals([Evidence, Rows]):
+        evidence, key = torch.load(setup.file("evidence.pt"), "cpu")
+    kept = torch.tensor([name in groups for name, n in evidence.widths.items() for _ in range(n)])
+
+    def fewer(rows: Rows) -> Rows:
+        return replace(rows, values=rows.values[:, kept])
+
+    widths = {name: n for name, n in evidence.widths.items() if name in groups}
+    attacks = {name: fewer(rows) for name, rows in evidence.attacks.items() if without not in (name, "all")}
+    judge = Judge.fit(Evidence(widths, fewer(evidence.clean), fewer(evidence.benign), attacks), key)
+
+    def scores(what: str) -> np.ndarray:
+        return judge(torch.load(setup.file(f"{what}.pt"), "cpu")[:, kept]).numpy()
+
+    clean, threshold = scores("clean"), conformal.threshold(np.sort(scores("calibration")), 0.05)
+    found: dict[str, Any] = {"alarms": {k: 100 * (scores(k) > threshold).mean() for k in ("clean", *BENIGN)}}
+    for suite, items in suites(setup, replacements).items():
+        found[suite] = [
+            row(
+                item.name,
+                item.attack.method.family,
+                len(made := scores(item.spec)),
+                metrics.separation(clean, made),
+            )
+            for item in items
+        ]
     return found
 
 
+def row(name: str, family: str, fooled: int, found: dict[str, float]) -> dict[str, Any]:
+    shares = {key: round(100 * found[key], 2) for key in ("auroc", "fpr_at_95_tpr")}
+    return {"attack": name, "family": family, "fooled": fooled} | shares
+
+
 def summary(result: dict[str, Any]) -> dict[str, Any]:
+    """The same rows, from what ``evaluate`` returns for one guard."""
     (guard,) = result["guards"].values()
     rows = [
-        {"attack": name, "family": facts["family"], "fooled": facts["success"]["count"]}
-        | {key: round(100 * guard["attacks"][name][key], 2) for key in ("auroc", "fpr_at_95_tpr")}
+        row(name, facts["family"], facts["success"]["count"], guard["attacks"][name])
         for name, facts in result["attacks"].items()
         if guard["attacks"][name]
     ]
@@ -77,50 +159,58 @@ def summary(result: dict[str, Any]) -> dict[str, Any]:
 
 def figures(rows: list[dict[str, Any]]) -> list[Any]:
     worst = min(rows, key=lambda row: row["auroc"])
-    means = [mean(row[key] for row in rows) for key in ("auroc", "fpr_at_95_tpr")]
-    return [len(rows), means[0], f"{worst['auroc']:.1f} ({worst['attack']})", means[1]]
+    auroc, alarms = (mean(row[key] for row in rows) for key in ("auroc", "fpr_at_95_tpr"))
+    return [len(rows), f"{auroc:.2f}", f"{worst['auroc']:.1f} ({worst['attack']})", alarms]
 
 
-def report(results: dict[Case, Any]) -> None:
-    plain = {case: found for case, found in results.items() if not case[3] and "signals" not in case[1]}
-    rows = [
-        [data, f"`{spec}`", f"`{suite}`", *figures(part["attacks"])]
-        for (data, spec, _, _), found in plain.items()
-        for suite, part in found.items()
-    ]
-    usual = results.get(PARTS["cifar10"][0])
-    if usual and all(case in results for case in PARTS["unseen"]):
-        guards = {case[3]: results[case] for case in PARTS["unseen"]} | {"transfer": usual}
-        for suite in BOTH.split("+"):
-            unseen = [r for f, found in guards.items() for r in found[suite]["attacks"] if r["family"] == f]
-            rows.append(["cifar10", "`fusion`, family left out", f"`{suite}`", *figures(unseen)])
-    common.table(
-        ["Data", "Detector", "Suite", "Settings", "Mean AUROC", "Worst", "Mean FPR at 95% TPR"], rows
+def study(setup: Setup, jobs: int, replacements: str) -> None:
+    folder, full, tests = setup.out / "fusion", setup.data == "cifar10", suites(setup, replacements)
+    specs = sorted(
+        {item.spec for items in tests.values() for item in items}, key=lambda s: ("hop" not in s, s)
     )
-    alarms = {case[:2]: next(iter(found.values()))["alarms"] for case, found in plain.items()}
-    if alarms:
-        header = ["Data", "Detector", *next(iter(alarms.values()))]
-        common.table(header, [[data, f"`{spec}`", *rates.values()] for (data, spec), rates in alarms.items()])
-    ablated = dict(zip(ABLATIONS, map(results.get, PARTS["ablation"]), strict=True)) | {"all": usual}
-    common.table(
-        ["Signals", "`hamper-paper` mean", "Worst", "`hard` mean", "Worst"],
-        [
-            [name, *(v for suite in BOTH.split("+") for v in figures(found[suite]["attacks"])[1:3])]
-            for name, found in ablated.items()
-            if found
-        ],
+    common.measure(prepare, [(setup, spec) for spec in ("fit", *specs)], folder, jobs)
+    common.measure(
+        signals, [(setup, what) for what in ("clean", "calibration", *BENIGN, *specs)], folder, jobs
     )
+    cases = list(DETECTORS.values())
+    cases += (
+        [(groups, "") for groups in ABLATIONS.values()] + [(ALL, name) for name in FAMILIES] if full else []
+    )
+    cases = list(dict.fromkeys(cases))
+    results = common.measure(variant, [(setup, *case, replacements) for case in cases], folder, jobs)
+    found = dict(zip(cases, results, strict=True))
+
+    rows = [[name, f"`{s}`", *figures(found[case][s])] for name, case in DETECTORS.items() for s in tests]
+    for suite in TESTS[setup.data] if full else ():
+        unseen = [r for family in FAMILIES for r in found[ALL, family][suite] if r["family"] == family]
+        rows.append(["`fusion`, family left out", f"`{suite}`", *figures(unseen)])
+    print(f"{setup.data}\n")
+    common.table(["Detector", "Suite", "Settings", "Mean AUROC", "Worst", "Mean FPR at 95% TPR"], rows)
+    alarms = [[name, *found[case]["alarms"].values()] for name, case in DETECTORS.items()]
+    common.table(["Detector", "clean", *BENIGN], alarms)
+    if full:
+        ablated = [
+            [
+                name,
+                *(value for suite in TESTS[setup.data] for value in figures(found[groups, ""][suite])[1:3]),
+            ]
+            for name, groups in ABLATIONS.items()
+        ]
+        common.table(["Signals", "`hamper-paper` mean", "Worst", "`hard` mean", "Worst"], ablated)
 
 
 def main() -> None:
     parser = common.parser(__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)} (default: all)")
+    parser.add_argument("data", nargs="+", choices=TESTS)
     parser.add_argument("--images", type=int, default=500, help="to attack; the other sizes scale with it")
+    parser.add_argument(
+        "--replace", action="append", default=[], metavar="SPEC", help="the attack of this name"
+    )
     options = parser.parse_args()
-    cases = [case for part in options.parts or PARTS for case in PARTS[part]]
-    shared = options.images, torch.device(options.device), options.out
-    results = common.measure(run, [(*case, *shared) for case in cases], options.out / "fusion", options.jobs)
-    report(dict(zip(cases, results, strict=True)))
+    for data in options.data:
+        study(
+            Setup(data, options.images, options.device, options.out), options.jobs, " ".join(options.replace)
+        )
 
 
 if __name__ == "__main__":

@@ -45,16 +45,17 @@ def training_attacks(task: Task, recipe: Sequence[Ingredient] = BLIND) -> ImageS
     """The user's attacks if there are any, and otherwise a generated mix."""
     if task.adversarial is not None:
         return task.adversarial
-    return require_some([images for _, images in generate(task, recipe)])
-
-
-def require_some(parts: Sequence[ImageSet]) -> ImageSet:
+    parts = [images for _, images in generate(task, recipe)]
     if not sum(map(len, parts)):
-        raise DepthguardError(
-            "no attack on the fitting images fooled the model, so there is nothing to learn from: "
-            "give more images or --adversarial files, or use a detector that needs no attacks"
-        )
+        raise nothing_to_learn()
     return ImageSet.join(parts)
+
+
+def nothing_to_learn() -> DepthguardError:
+    return DepthguardError(
+        "no attack on the fitting images fooled the model, so there is nothing to learn from: "
+        "give more images or --adversarial files, or use a detector that needs no attacks"
+    )
 
 
 def generate(task: Task, recipe: Sequence[Ingredient]) -> Iterator[tuple[Attack, ImageSet]]:
@@ -63,14 +64,14 @@ def generate(task: Task, recipe: Sequence[Ingredient]) -> Iterator[tuple[Attack,
     plan = [(Attack.parse(item.spec), multiple, item.share) for item in recipe for multiple in item.multiples]
     typical, start = _typical_distances(task, any(a.method.family not in _BLACK_BOX for a, _, _ in plan)), 0
     for turn, (attack, multiple, share) in enumerate(track(plan, "Making training attacks", len(plan))):
+        count = min(max(round(share * len(clean)), 8), len(clean))
+        part, start = clean[(start + torch.arange(count)) % len(clean)], start + count
         if attack.method.family in task.withheld:
             continue
         if attack.method.kind == "budget" and attack.norm is not None:
             widest = _LARGEST_CHANGE * math.prod(clean.shape) ** (1 / attack.norm)
             eps = min(multiple * typical[attack.norm], widest)
             attack = attack.with_options(eps=max(round(eps * 255), 1) / 255)
-        count = min(max(round(share * len(clean)), 8), len(clean))
-        part, start = clean[(start + torch.arange(count)) % len(clean)], start + count
         attacked = attack_images(classifier, part, attack, task.key + turn)
         yield attack, open_adversarial(attacked, classifier, classifier.preprocessing)
 

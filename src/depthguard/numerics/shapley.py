@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 
-def shapley_values(function: Callable[[Tensor], Tensor], rows: Tensor, widths: Sequence[int]) -> Tensor:
-    """groups × N. An absent group's columns are 0, so the values sum to function(rows) − function(0)."""
+def shapley_values(
+    function: Callable[[Tensor], Tensor], rows: Tensor, usual: Tensor, widths: Sequence[int]
+) -> Tensor:
+    """groups × N, summing to function(rows) − function(usual). An absent group has its ``usual`` values."""
     count = len(widths)
     group_of = torch.arange(count).repeat_interleave(torch.tensor(widths)).to(rows.device)
     # The bits of a coalition's number say which groups are present.
-    worth = [function(rows * ((coalition >> group_of) & 1)) for coalition in range(2**count)]
+    worth = [function(rows.where((coalition >> group_of) & 1 > 0, usual)) for coalition in range(2**count)]
     values = rows.new_zeros(count, len(rows))
     for coalition, before in enumerate(worth):
         for group in (g for g in range(count) if not coalition >> g & 1):

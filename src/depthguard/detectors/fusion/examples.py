@@ -1,8 +1,7 @@
 """What fusion learns from: benign changes to the fitting images, and attacks on them."""
 
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,7 +10,8 @@ from torch import Tensor
 from depthguard.data import corruptions
 from depthguard.data.imageset import ImageSet
 from depthguard.detectors.base import Task
-from depthguard.detectors.mix import Ingredient, generate, require_some
+from depthguard.detectors.fusion.judge import GIVEN
+from depthguard.detectors.mix import Ingredient, generate, nothing_to_learn
 
 # Attacks that need only the model's outputs.
 QUERIES = (
@@ -34,27 +34,19 @@ GRADIENTS = (
 )
 
 _FEWEST_BENIGN = 1000  # a small fitting set is changed twice over
-_GIVEN_SHARE = 0.25  # the least share of the emphasis that the user's own attacks get
 
 
-@dataclass(frozen=True)
-class Attacks:
-    images: ImageSet
-    emphasis: Tensor  # for each image; sums to 1
-    counts: dict[str, int]  # by family
-
-
-def attacks(task: Task, *, gradients: bool) -> Attacks:
-    """The successes of a varied, cheap mix, followed by the user's attacks."""
-    recipe = QUERIES + (GRADIENTS if gradients else ())
-    parts = [(attack.method.family, images) for attack, images in generate(task, recipe)]
+def attacks(task: Task, *, gradients: bool) -> dict[str, ImageSet]:
+    """By family: the successes of a varied, cheap mix, and the user's attacks."""
+    families: dict[str, list[ImageSet]] = {}
+    for attack, images in generate(task, QUERIES + (GRADIENTS if gradients else ())):
+        if len(images):
+            families.setdefault(attack.method.family, []).append(images)
     if task.adversarial is not None:
-        parts.append(("given", task.adversarial))
-    counts = sum((Counter({family: len(images)}) for family, images in parts), Counter[str]())
-    emphasis = torch.ones(counts.total())
-    if given := counts["given"]:
-        emphasis[-given:] = max(_GIVEN_SHARE / (1 - _GIVEN_SHARE) * (counts.total() - given) / given, 1)
-    return Attacks(require_some([images for _, images in parts]), emphasis / emphasis.sum(), dict(counts))
+        families[GIVEN] = [task.adversarial]
+    if not families:
+        raise nothing_to_learn()
+    return {family: ImageSet.join(parts) for family, parts in families.items()}
 
 
 def benign_changes(task: Task) -> ImageSet:
