@@ -33,4 +33,4 @@ def test_distances_are_kept_even_between_sparse_and_constant_vectors(dense):
 
 def test_memory_layout_does_not_matter():
     z, projection = torch.randn(2, 8, 6, 6, generator=generator("z")), draw(288, 100)
-    assert torch.equal(projection(z.to(memory_format=torch.channels_last)), projection(z.flatten(1)))
+    assert torch.equal(projection(z.to(memory_format=torch.channels_last)), projection(z))
