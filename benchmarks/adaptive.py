@@ -54,6 +54,7 @@ def attack(
     fitting: int,
     images: int,
     steps: int,
+    effort: str,
     device: torch.device,
     folder: Path,
 ) -> dict[str, Any]:
@@ -70,7 +71,7 @@ def attack(
         count=images,
         steps=steps,
         norms=[float(norm)],
-        thorough=True,
+        thorough=effort == "thorough",
         own=load("copy") if full else None,
     )
     return result | {"seconds": time.perf_counter() - start}
@@ -98,27 +99,19 @@ def budget(eps: float, norm: str) -> str:
     return f"{eps * 255:.3g}/255" if norm == "inf" else f"{eps:.3g}"
 
 
-def report(results: dict[tuple[str, str], dict[str, Any]], specs: list[str], full: list[str]) -> None:
-    rows = []
-    for spec in specs:
-        linf, l2 = (results[spec, norm]["norms"][norm] for norm in NORMS)
-        files = linf["attackers"]["file"], l2["attackers"]["file"]
-        at_8 = dict(zip((round(eps * 255) for eps in linf["budgets"]), files[0]["evaded"], strict=True)).get(
-            8
-        )
-        rows.append([f"`{spec}`", at_8 and 100 * at_8, *map(price, files), budget(files[1]["median"], "2")])
-    print(f"With the guard file, on {results[specs[0], 'inf']['images']} images:\n")
-    common.table(["Detector", "Evaded at 8/255 (%)", "Price in L∞", "Price in L2", "Median L2 size"], rows)
-    for norm in NORMS if full else ():
-        first, rows = results[full[0], norm]["norms"][norm], []
-        for spec in full:
+def report(results: dict[tuple[str, str], dict[str, Any]], specs: list[str], norms: list[str]) -> None:
+    for norm in norms:
+        first, rows = results[specs[0], norm]["norms"][norm], []
+        for spec in specs:
             for name, found in results[spec, norm]["norms"][norm]["attackers"].items():
-                rows.append([f"`{spec}`", name, *(100 * share for share in found["evaded"]), price(found)])
-        name = "L∞" if norm == "inf" else "L2"
-        print(f"Evaded (%) in {name}; the bare model's median is {budget(first['bare_median'], norm)}:\n")
-        budgets = [budget(eps, norm) for eps in first["budgets"]]
+                budgets = results[spec, norm]["norms"][norm]["budgets"]
+                evaded = dict(zip(budgets, (100 * share for share in found["evaded"]), strict=True))
+                rows.append([f"`{spec}`", name, *map(evaded.get, first["budgets"]), price(found)])
+        name, images = "L∞" if norm == "inf" else "L2", results[specs[0], norm]["images"]
+        print(f"Evaded (%) of {images} images in {name}; bare median {budget(first['bare_median'], norm)}:\n")
         bare = ["none", "any", *(100 * share for share in first["fooled"]), "1.00×"]
-        common.table(["Detector", "Attacker knows", *budgets, "Price"], [bare, *rows])
+        header = ["Detector", "Attacker has", *(budget(eps, norm) for eps in first["budgets"]), "Price"]
+        common.table(header, [bare, *rows])
     findings = [(spec, finding) for (spec, _), result in results.items() for finding in result["findings"]]
     doubts = [[f"`{spec}`", *finding.values()] for spec, finding in findings if finding["level"] != "ok"]
     print(f"{len(findings) - len(doubts)} of {len(findings)} self-checks pass.\n")
@@ -134,6 +127,10 @@ def main() -> None:
     parser.add_argument("--dev", action="store_true", help="use only the fitting rows")
     parser.add_argument("--images", type=int, default=200, help="to attack")
     parser.add_argument("--fitting", type=int, default=common.FITTING_ROWS, help="images for each guard")
+    parser.add_argument("--norm", action="append", choices=NORMS, help="(default: both)")
+    parser.add_argument(
+        "--effort", choices=["thorough", "quick"], default="thorough", help="quick: penalty only"
+    )
     parser.add_argument("--steps", type=int, default=60)
     options = parser.parse_args()
     specs = options.detector or sorted(DETECTORS, key=lambda name: name not in FULL)
@@ -150,9 +147,13 @@ def main() -> None:
         rows = [[f"`{spec}`", f"{alpha:g}", *pair] for (spec, alpha), pair in zip(cases, shares, strict=True)]
         common.table(["Detector", "α", "Fooled (%)", "Evaded (%)"], rows)
         return
-    pairs = [(spec, norm) for spec in specs for norm in NORMS]
-    cases = [(*pair, pair[0] in full, *data, options.images, options.steps, *where) for pair in pairs]
-    report(dict(zip(pairs, common.measure(attack, cases, folder, jobs), strict=True)), specs, full)
+    norms = options.norm or list(NORMS)
+    pairs = [(spec, norm) for spec in specs for norm in norms]
+    cases = [
+        (*pair, pair[0] in full, *data, options.images, options.steps, options.effort, *where)
+        for pair in pairs
+    ]
+    report(dict(zip(pairs, common.measure(attack, cases, folder, jobs), strict=True)), specs, norms)
 
 
 if __name__ == "__main__":

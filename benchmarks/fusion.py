@@ -174,7 +174,10 @@ def study(setup: Setup, jobs: int, replacements: str) -> None:
     )
     cases = list(DETECTORS.values())
     cases += (
-        [(groups, "") for groups in ABLATIONS.values()] + [(ALL, name) for name in FAMILIES] if full else []
+        [(groups, without) for groups in ABLATIONS.values() for without in ("", "all")]
+        + [(ALL, name) for name in FAMILIES]
+        if full
+        else []
     )
     cases = list(dict.fromkeys(cases))
     results = common.measure(variant, [(setup, *case, replacements) for case in cases], folder, jobs)
@@ -189,14 +192,13 @@ def study(setup: Setup, jobs: int, replacements: str) -> None:
     alarms = [[name, *found[case]["alarms"].values()] for name, case in DETECTORS.items()]
     common.table(["Detector", "clean", *BENIGN], alarms)
     if full:
+        columns = [(without, suite) for without in ("", "all") for suite in TESTS[setup.data]]
         ablated = [
-            [
-                name,
-                *(value for suite in TESTS[setup.data] for value in figures(found[groups, ""][suite])[1:3]),
-            ]
+            [name, *(figures(found[groups, without][suite])[1] for without, suite in columns)]
             for name, groups in ABLATIONS.items()
         ]
-        common.table(["Signals", "`hamper-paper` mean", "Worst", "`hard` mean", "Worst"], ablated)
+        names = [f"`fusion{'-clean' if without else ''}`, `{suite}`" for without, suite in columns]
+        common.table(["Signals", *names], ablated)
 
 
 def main() -> None:

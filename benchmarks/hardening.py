@@ -20,12 +20,11 @@ VARIANTS = {
     ADAPTIVE: "fusion",
     "a counter-attack of 3 steps": "fusion:steps=3",
     "no depth or counter-attack": "fusion:signals=confidence+texture+views",
-    "4 views": "fusion:views=4",
-    "8 views": "fusion:views=8",
+    "5 views": "fusion:views=5",
 }
 
 
-def run(variant: str, images: int, steps: int, device: torch.device, out: Path) -> list[Any]:
+def run(variant: str, images: int, steps: int, effort: str, device: torch.device, out: Path) -> list[Any]:
     bench = common.load("cifar10", str(device))
     x, y = (part[: 20 * images] for part in bench.holdout)
     cut, reference = 5 * len(x) // 8, tuple(part[: 50 * images] for part in bench.reference)
@@ -36,15 +35,15 @@ def run(variant: str, images: int, steps: int, device: torch.device, out: Path) 
         tails.update(support=1e-30, novelty=1e-30)
         guard.calibrate(holdout)  # leaves out the images that fitted it
     if variant == ADAPTIVE:
-        spec, parts = f"adaptive:norm=2,steps={steps // 2},eps=", (slice(cut // 2), slice(cut // 2, cut))
-        made = [
-            dg.attack_guard(guard, (x[p], y[p]), spec + e)
-            for p, e in zip(parts, ("0.25", "0.5"), strict=True)
-        ]
+        spec, made = f"adaptive:method=penalty,norm=2,steps={steps // 3},eps=", []
+        for eps, part in (("0.25", slice(cut // 4)), ("0.5", slice(cut // 4, cut // 2))):
+            made.append(dg.attack_guard(guard, (x[part], y[part]), spec + eps))
         guard.fit(holdout, reference, adversarial=Attacked.join(made))
     static = summary(dg.evaluate(guard, targets, max_attacked=images, adaptive=False, cache=out / "cache"))
     opened = open_images(targets, bench.classifier)
-    found = study(guard, opened, full=False, count=images, steps=steps, norms=[2.0], thorough=True)
+    found = study(
+        guard, opened, full=False, count=images, steps=steps, norms=[2.0], thorough=effort == "thorough"
+    )
     price = found["norms"]["2"]["attackers"]["file"]["price"]
     return [variant, f"{price:.2f}×", f"{mean(row['auroc'] for row in static['attacks']):.2f}"]
 
@@ -53,8 +52,9 @@ def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--images", type=int, default=200, help="to attack; the other sizes scale with it")
     parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--effort", choices=["thorough", "quick"], default="thorough")
     options = parser.parse_args()
-    shared = options.images, options.steps, torch.device(options.device), options.out
+    shared = options.images, options.steps, options.effort, torch.device(options.device), options.out
     rows = common.measure(
         run, [(name, *shared) for name in VARIANTS], options.out / "hardening", options.jobs
     )
