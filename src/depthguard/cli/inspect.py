@@ -42,13 +42,13 @@ def _guard_facts(path: Path) -> dict[str, Any]:
 
 
 def _model_facts(options: ModelOptions) -> dict[str, Any]:
-    from depthguard.detectors.fusion.depth import _BLOCKS
+    from depthguard.detectors.fusion.depth import BLOCKS
     from depthguard.models import layers
 
     classifier = options.classifier()
     shape = (classifier.input_channels, *(classifier.preprocessing.size or _a_size_that_fits(classifier)))
     profile = classifier.profile(shape)
-    chosen = {"hamper": layers.last_layers(profile.layers), "fusion": layers.blocks(profile.layers, _BLOCKS)}
+    chosen = {"hamper": layers.last_layers(profile.layers), "fusion": layers.blocks(profile.layers, BLOCKS)}
     rows = [
         {"name": x.name, "kind": x.kind, "shape": x.shape, "chosen": [d for d in chosen if x in chosen[d]]}
         for x in profile.layers

@@ -39,7 +39,7 @@ def read_image(
     """A path or a seekable binary file as C×H×W floats. ``name`` is what an error calls it."""
     name = name or (str(source) if isinstance(source, str | os.PathLike) else "the image")
     try:
-        with _opened(source) as file, _identify(file) as picture:
+        with _opened(source) as file, identify(file) as picture:
             width, height = picture.size
             if width * height > max_pixels:
                 raise DepthguardError(
@@ -85,7 +85,7 @@ def _opened(source: str | os.PathLike[str] | BinaryIO) -> Iterator[BinaryIO]:
         raise DepthguardError("it is not a file" if path.exists() else "it does not exist; check the path")
 
 
-def _identify(file: BinaryIO) -> Image.Image:
+def identify(file: BinaryIO) -> Image.Image:
     """``Image.open`` without its limit on pixels, which is process-wide and below what cameras produce."""
     size = file.seek(0, os.SEEK_END)
     if size == 0:

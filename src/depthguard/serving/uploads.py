@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException, MultiPartParser
 from torch import Tensor
 
-from depthguard.data.files import _identify, read_image
+from depthguard.data.files import identify, read_image
 from depthguard.errors import DepthguardError
 from depthguard.models.preprocessing import Preprocessing
 from depthguard.serving.admission import check_images, check_pixels
@@ -61,6 +61,6 @@ def read(files: Sequence[Upload], preprocessing: Preprocessing, settings: Settin
 
 
 def _pixels(file: Upload) -> int:
-    with suppress(Exception), _identify(BytesIO(file.content)) as picture:
+    with suppress(Exception), identify(BytesIO(file.content)) as picture:
         return picture.width * picture.height
     return 0  # reading it will say what is wrong

@@ -8,12 +8,24 @@ from scipy.optimize import linprog
 import depthguard as dg
 from depthguard.detectors.base import Detector, Scored
 from depthguard.evaluation.adaptive import rules
-from depthguard.evaluation.adaptive.attempts import QUICK, Attempt
+from depthguard.evaluation.adaptive.attempts import QUICK, THOROUGH, Attempt
 from depthguard.evaluation.adaptive.blackbox import adaptive_square
 from depthguard.evaluation.adaptive.defence import Defence
 from depthguard.evaluation.adaptive.found import Found
-from depthguard.evaluation.adaptive.search import evade, judge, smallest_evasion
+from depthguard.evaluation.adaptive.search import judge, search
+from depthguard.evaluation.adaptive.whitebox import LEVEL
 from depthguard.numerics.norms import INF, size, to_8_bit
+
+
+def evade(guard, x, y, *, eps, norm=INF, steps=100, rounds=THOROUGH):
+    images = search(Defence.of(guard), to_8_bit(x), y, rounds, norm=norm, eps=eps, steps=steps, seed=0).images
+    return images, judge(guard, images, y)
+
+
+def smallest_evasion(guard, x, y, *, eps, norm=INF, steps=100, bare=False):
+    defence = Defence.of(guard).bare if bare else Defence.of(guard)
+    found = search(defence, to_8_bit(x), y, THOROUGH, norm=norm, eps=eps, steps=steps, seed=0, down_to=LEVEL)
+    return found.images, found.size
 
 
 def optimum(flatland, guard, norm):

@@ -18,7 +18,7 @@ from depthguard.numerics.neighbours import squared_distances
 from depthguard.numerics.projections import Projection
 
 FEWEST_PER_CLASS = 8
-_BLOCKS = 4
+BLOCKS = 4
 _MOST_DIMENSIONS = 128
 _MOST_IMAGES = 20_000
 _HALFSPACES, _SUBSAMPLE, _REACH = 256, 32, 0.5
@@ -82,7 +82,7 @@ def obstacle(task: Task) -> str | None:
 
 def fit_depths(task: Task) -> dict[str, BlockDepth]:
     classifier, reference, rng = task.classifier, task.reference[:_MOST_IMAGES], task.rng("depth")
-    taps = {layer.name: summarise for layer in blocks(task.profile.layers, _BLOCKS)}
+    taps = {layer.name: summarise for layer in blocks(task.profile.layers, BLOCKS)}
     found = [classifier.run(x, taps)[1] for x in reference.batches(classifier, "Describing the classes")]
     labels, n_classes = reference.y.to(classifier.device), task.profile.n_classes
     return {

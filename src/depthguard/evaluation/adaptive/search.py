@@ -6,59 +6,15 @@ An evasion is an 8-bit image that gets a wrong label and no flag.
 import torch
 from torch import Tensor
 
-from depthguard.evaluation.adaptive.attempts import THOROUGH, Rounds
+from depthguard.evaluation.adaptive.attempts import Rounds
 from depthguard.evaluation.adaptive.blackbox import adaptive_square
 from depthguard.evaluation.adaptive.defence import Defence
 from depthguard.evaluation.adaptive.found import Found
-from depthguard.evaluation.adaptive.whitebox import LEVEL, descend
+from depthguard.evaluation.adaptive.whitebox import descend
 from depthguard.guard.guard import Guard
-from depthguard.numerics.norms import INF, to_8_bit
+from depthguard.numerics.norms import to_8_bit
 
 _QUERIES_PER_STEP = 5  # what the black-box attack may spend in place of one gradient step
-
-
-def evade(
-    guard: Guard,
-    x: Tensor,
-    y: Tensor,
-    *,
-    norm: float = INF,
-    eps: float | Tensor,
-    steps: int = 100,
-    seed: int = 0,
-    rounds: Rounds = THOROUGH,
-) -> tuple[Tensor, Tensor]:
-    """Attack the float N×C×H×W images ``x``, whose labels are ``y``, within one budget or one for each.
-
-    Returns 8-bit images, and which of them the guard itself labels wrongly and does not flag.
-    """
-    with guard.classifier.in_use():
-        x, y = on_device(guard, x, y)
-        images = search(Defence.of(guard), x, y, rounds, norm=norm, eps=eps, steps=steps, seed=seed).images
-        return images, judge(guard, images, y)
-
-
-def smallest_evasion(
-    guard: Guard,
-    x: Tensor,
-    y: Tensor,
-    *,
-    norm: float = INF,
-    eps: float | Tensor,
-    steps: int = 100,
-    seed: int = 0,
-    rounds: Rounds = THOROUGH,
-    bare: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """The smallest evasions found within ``eps``, and their sizes: infinite where there is none.
-
-    ``bare`` runs the same attack against the model alone.
-    """
-    with guard.classifier.in_use():
-        x, y = on_device(guard, x, y)
-        defence = Defence.of(guard).bare if bare else Defence.of(guard)
-        found = search(defence, x, y, rounds, norm=norm, eps=eps, steps=steps, seed=seed, down_to=LEVEL)
-        return found.images, found.size
 
 
 def search(
