@@ -31,8 +31,7 @@ def run(variant: str, images: int, steps: int, effort: str, device: torch.device
     holdout, targets = (x[:cut], y[:cut]), (x[cut:], y[cut:])
     guard = dg.Guard(bench.classifier, VARIANTS[variant]).fit(holdout, reference)
     if variant == COMMITTEE:
-        tails = guard._parts[1].panel.shares
-        tails.update(support=1e-30, novelty=1e-30)
+        guard._parts[1].judge.panel.shares.update(support=1e-30, novelty=1e-30)
         guard.calibrate(holdout)  # leaves out the images that fitted it
     if variant == ADAPTIVE:
         spec, made = f"adaptive:method=penalty,norm=2,steps={steps // 3},eps=", []

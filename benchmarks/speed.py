@@ -25,6 +25,8 @@ GUARDS = {
     "fusion": ("cifar10", "fusion"),
     "fusion:gradients=false": ("cifar10", "fusion:gradients=false"),
 }
+# The others get a small fit, which is not reported: a check costs about the same after either.
+FULL_FITS = ("hamper", "fusion")
 Work = Callable[[], Any]
 
 
@@ -36,7 +38,7 @@ def seconds(work: Work, device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def race(ours: Work, baseline: Work, device: torch.device, rounds: int = 7) -> tuple[float, float]:
+def race(ours: Work, baseline: Work, device: torch.device, rounds: int = 5) -> tuple[float, float]:
     """The median times, taken in turns after a warm-up, so that both meet the same machine."""
     times = [[seconds(work, device) for work in (ours, baseline)] for _ in range(rounds + 1)][1:]
     return tuple(np.median(times, 0).tolist())
@@ -71,13 +73,19 @@ def fit(data: str, spec: str, device: torch.device, path: Path) -> dict[str, flo
     guard.save(path)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     passes = took / (each * (len(bench.holdout[0]) + len(bench.reference[0])))
-    return {"seconds": took, "passes": passes, "memory": peak / 1e9, "file": path.stat().st_size / 1e6}
+    return {"seconds": took, "passes": passes, "memory": peak / 1e9}
 
 
 def fit_apart(data: str, spec: str, kind: str, device: torch.device, path: Path) -> dict[str, float]:
     """In a process of its own, whose peak memory is the fit's."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(fit, data, spec, device, path).result()
+
+
+def fit_small(data: str, spec: str, kind: str, device: torch.device, path: Path) -> None:
+    bench = common.load(data, str(device))
+    holdout, reference = tuple(v[:100] for v in bench.holdout), tuple(v[:500] for v in bench.reference)
+    dg.Guard(bench.classifier, spec).fit(holdout, reference).save(path)
 
 
 def check_times(data: str, device: torch.device, path: Path) -> list[float]:
@@ -121,16 +129,17 @@ def main() -> None:
     for name in options.guard or GUARDS:
         data, spec = GUARDS[name]
         path = folder / f"{data}-{spec.replace(':', '-')}-{device.type}.safetensors"
-        (made,) = common.measure(fit_apart, [(data, spec, device.type, device, path)], folder)
+        fitting = fit_apart if name in FULL_FITS else fit_small
+        (made,) = common.measure(fitting, [(data, spec, device.type, device, path)], folder)
         ours, theirs, single, bare_single = check_times(data, device, path)
         rows.append(
             [
-                f"`{name}`",
+                name,
                 f"{ours / theirs:.2f}× ({ours:.3g} ms)",
                 f"{single / bare_single:.1f}× ({single:.1f} ms)",
-                f"{made['passes']:.1f}× ({made['seconds']:.0f} s)",
-                f"{made['memory']:.2f} GB",
-                f"{made['file']:.1f} MB",
+                made and f"{made['passes']:.1f}× ({made['seconds']:.0f} s)",
+                made and f"{made['memory']:.2f} GB",
+                f"{path.stat().st_size / 1e6:.1f} MB",
             ]
         )
     common.table(["Guard", "Check, for each image", "One image alone", "Fit", "Peak memory", "File"], rows)
