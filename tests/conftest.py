@@ -2,6 +2,7 @@
 
 import functools
 import os
+import random
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,13 @@ settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=
 settings.load_profile("seeded")
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Runs before a test's fixtures of any scope, so that untrained models and the oracles repeat too."""
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(0)
 
 
 @pytest.fixture(scope="session")
@@ -55,18 +63,19 @@ def digits(all_digits):
 
 @pytest.fixture(scope="session")
 def lenet_weights(all_digits, tmp_path_factory):
-    x = torch.from_numpy(all_digits[0][:3000]).permute(0, 3, 1, 2) / 255
+    """Trained in double precision: in single, each CPU's rounding leads to a different model."""
+    x = torch.from_numpy(all_digits[0][:3000]).permute(0, 3, 1, 2).double() / 255
     y = torch.from_numpy(all_digits[1][:3000])
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        model = LeNet5()
+        model = LeNet5().double()
         optimiser = torch.optim.Adam(model.parameters(), 3e-3)
         for rows in torch.cat([torch.randperm(len(x)) for _ in range(4)]).split(64):
             torch.nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
             optimiser.step()
             optimiser.zero_grad()
     path = tmp_path_factory.mktemp("lenet") / "lenet5.pt"
-    torch.save(model.state_dict(), path)
+    torch.save(model.float().state_dict(), path)
     return path
 
 

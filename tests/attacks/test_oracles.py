@@ -10,16 +10,6 @@ foolbox = pytest.importorskip("foolbox")
 fa = foolbox.attacks
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    state = np.random.get_state()
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        np.random.seed(0)
-        yield
-    np.random.set_state(state)
-
-
 @pytest.fixture
 def model(lenet):
     return foolbox.PyTorchModel(lenet.model, (0, 1), "cpu")

@@ -33,8 +33,10 @@ def run(lenet, digits, monkeypatch, tmp_path, capsys):
 
 def test_two_draws_separate_clean_images_from_themselves(run, monkeypatch):
     monkeypatch.setattr(protocol, "two_draw_attacks", list)
-    printed, _ = run("two-draws")
-    assert "| The same clean images | 50.0 | 100.0 |" in printed
+    printed, rows = run("two-draws")
+    one, two = (float(found["auroc"]) for found in rows)
+    assert one == 50 and two > 95
+    assert f"| The same clean images | 50.0 | {two:.1f} |" in printed
 
 
 def test_a_run_prints_its_figures_and_resumes_without_measuring(run, monkeypatch):

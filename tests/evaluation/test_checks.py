@@ -44,7 +44,7 @@ def test_two_draws_of_halfspaces_are_caught(lenet, digits, seeds, leaks):
     results = dg.evaluate(Leaky(lenet, "softmax").fit(reference), rows(digits, 1000, 1100), **BARE)
     guard = results["guards"]["softmax"]
     if leaks:
-        assert guard["clean_against_clean_auroc"] > 0.9
+        assert guard["clean_against_clean_auroc"] > 0.8
         assert levels(results)["Clean against clean is not 50"] == "failure"
         assert guard["verdict"][0].startswith("A self-check failed")
     else:

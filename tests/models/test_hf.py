@@ -94,6 +94,7 @@ def folder(tmp_path_factory):
     config = transformers.ViTConfig(
         **sizes, num_hidden_layers=2, num_attention_heads=2, id2label={0: "cat", 1: "dog", 2: "émeu"}
     )
+    config.initializer_range = 0.3  # the default leaves the model almost blind to its input
     transformers.ViTForImageClassification(config).half().save_pretrained(path)
     settings = {"image_processor_type": "ViTImageProcessor", "size": 16, "image_mean": [0.4, 0.5, 0.6]}
     (path / "preprocessor_config.json").write_text(json.dumps(settings))
