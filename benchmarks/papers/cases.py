@@ -35,7 +35,9 @@ def fit(lab: Lab, detector: str) -> list[Row]:
 
 def aware(lab: Lab, detector: str, spec: str) -> list[Row]:
     taught = lab.attacked(spec)[0]
-    return _tested(lab, "aware", lab.fit(detector, taught), [spec]) if taught.success.any() else []
+    if not taught.success.any():
+        return [row(lab.name, "aware", detector, spec, fooled=0)]
+    return _tested(lab, "aware", lab.fit(detector, taught), [spec])
 
 
 def blind(lab: Lab, detector: str) -> list[Row]:

@@ -19,14 +19,13 @@ from depthguard.evaluation.cache import AttackCache
 from depthguard.guard.splitting import split_holdout
 
 _COSTLY = {"hopskipjump", "cw", "brendel-bethge"}
-_FEWEST_FITTING = 300
 
 
 @dataclass(frozen=True)
 class Sizes:
     holdout: int = 1600  # 1,000 of these fit, as in HAMPER, and the rest calibrate
     reference: int = 10_000
-    fitting: int = 500  # the fitting images that each attack is run on, for the attack-aware detectors
+    fitting: int = 300  # the fitting images that each attack is run on, for the attack-aware detectors
     test: int = 500
     costly: int = 200  # test images for HopSkipJump, CW and Brendel-Bethge
 
@@ -35,9 +34,6 @@ class Sizes:
 
     def tested(self, attack: str) -> int:
         return min(self.costly, self.test) if specs.split(attack)[0] in _COSTLY else self.test
-
-    def taught(self, attack: str) -> int:
-        return min(self.fitting, _FEWEST_FITTING) if specs.split(attack)[0] in _COSTLY else self.fitting
 
 
 class Lab:
@@ -52,7 +48,7 @@ class Lab:
 
     def attacked(self, spec: str) -> tuple[Attacked, Attacked]:
         """As 8-bit images: on the fitting images, and on the test images. They share one batch."""
-        fitting = self.fitting[: self.sizes.taught(spec)]
+        fitting = self.fitting[: self.sizes.fitting]
         both = self._attack(ImageSet.join([fitting, self.test[: self.sizes.tested(spec)]]), spec, True)
         return part(both, slice(len(fitting))), part(both, slice(len(fitting), None))
 

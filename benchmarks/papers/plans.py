@@ -1,6 +1,6 @@
 """Each group of tables as a queue of cases. What others wait for, or what takes longest, comes first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -72,9 +72,16 @@ GROUPS: dict[str, Callable[[], list[Case]]] = {
 }
 
 
-def queue(groups: list[str]) -> list[Case]:
-    """foolbox compiles and solves on the CPU, so its cases start before all others."""
-    queued = dict.fromkeys(case for group in groups for case in GROUPS[group]())
+def label(case: Case) -> str:
+    return " ".join(map(str, case))
+
+
+def queue(groups: list[str], done: Container[str] = ()) -> list[Case]:
+    """The cases whose labels are not in ``done``, without early fits that none of them needs."""
+    left = dict.fromkeys(case for group in groups for case in GROUPS[group]() if label(case) not in done)
+    needed = {(case[0], case[2]) for case in left if case[1] in ("blind", "rival")}
+    queued = [case for case in left if case[1] != "fit" or (case[0], case[2]) in needed]
+    # foolbox compiles and solves on the CPU, so its cases start before all others.
     return sorted(queued, key=lambda case: case[1:] != ("counter", "L2", "brendel-bethge"))
 
 
@@ -91,7 +98,8 @@ class Runner:
     def __call__(self, data: str, name: str, *arguments: Any) -> list[Row]:
         measurement = two_draws if name == "two_draws" else getattr(cases, name)
         try:
-            return measurement(_lab(data, self.sizes, self.device, self.cache), *arguments)
+            rows = measurement(_lab(data, self.sizes, self.device, self.cache), *arguments)
+            return [row | {"case": label((data, name, *arguments))} for row in rows]
         finally:
             torch.cuda.empty_cache()  # other processes share the GPU's memory
 

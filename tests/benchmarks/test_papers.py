@@ -1,4 +1,5 @@
 import csv
+import shutil
 from functools import cache
 
 import pytest
@@ -23,7 +24,7 @@ def run(lenet, digits, monkeypatch, tmp_path, capsys):
     def run(*arguments):
         sizes = ["--holdout=160", "--reference=200", "--fitting=60", "--test=60"]
         main([*arguments, *sizes, f"--out={tmp_path}", f"--cache={tmp_path / 'cache'}", f"--save={tmp_path}"])
-        with (tmp_path / "papers-cifar10.csv").open() as file:
+        with next(tmp_path.glob("holdout160-*/cifar10.csv")).open() as file:
             return capsys.readouterr().out, list(csv.DictReader(file))
 
     monkeypatch.setattr(lab, "load", load)
@@ -39,7 +40,7 @@ def test_two_draws_separate_clean_images_from_themselves(run, monkeypatch):
     assert f"| The same clean images | 50.0 | {two:.1f} |" in printed
 
 
-def test_a_run_prints_its_figures_and_resumes_without_measuring(run, monkeypatch):
+def test_a_run_prints_its_figures_and_resumes_without_measuring(run, monkeypatch, tmp_path):
     monkeypatch.setattr(protocol, "hamper_attacks", lambda data: ["fgsm:eps=0.25", "fgsm:norm=1,eps=0.01"])
     monkeypatch.setattr(protocol, "AWARE", ("lid",))
     monkeypatch.setattr(protocol, "BLIND", ("softmax",))
@@ -48,7 +49,9 @@ def test_a_run_prints_its_figures_and_resumes_without_measuring(run, monkeypatch
     figures = f"{float(found['auroc']):.1f} ({float(found['fpr_at_95_tpr']):.1f})"
     assert f"| `softmax` | no successes | – | {figures} | – | {figures}, 1 of 2 |" in printed
     monkeypatch.setattr(plans, "_lab", None)
-    assert run("hamper")[0] == printed
+    assert run("hamper") == (printed, rows)
+    shutil.rmtree(tmp_path / "papers")  # as on another machine, with only the CSV file
+    assert run("hamper") == (printed, rows)
 
 
 @pytest.mark.parametrize("group", TABLES)
