@@ -42,8 +42,9 @@ class Thinning:
                 return value
             shape = (value.shape[1], *(1 if whole_channels else side for side in value.shape[2:]))
             kept = torch.stack([self.mask(name, calls[name], shape, p, value.device) for p in passes])
-            scale = kept[:, None].to(value.dtype) / (1 - self.rates[name])
-            return (value.unflatten(0, (len(passes), len(x))) * scale).flatten(0, 1)
+            # In the value's own memory layout, without which the product is several times slower.
+            scale = torch.empty_like(value[: len(passes)]).copy_(kept) / (1 - self.rates[name])
+            return (value.unflatten(0, (len(passes), len(x))) * scale[:, None]).flatten(0, 1)
 
         classifier.profile(x.shape[1:])  # its trial run must not meet the hooks
         with classifier.in_use(), ExitStack() as undo:
