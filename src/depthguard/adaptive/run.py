@@ -11,8 +11,9 @@ from depthguard.adaptive.blackbox import adaptive_square
 from depthguard.adaptive.defence import Defence
 from depthguard.adaptive.search import judge, search
 from depthguard.adaptive.whitebox import LEVEL
+from depthguard.attacks.attacked import Attacked
 from depthguard.attacks.registry import Attack, Method
-from depthguard.attacks.run import Attacked, attack_images
+from depthguard.attacks.run import attack_images
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import open_images, with_labels
 from depthguard.errors import DepthguardError

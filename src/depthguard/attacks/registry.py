@@ -25,9 +25,11 @@ from depthguard.attacks.smooth import smooth
 from depthguard.attacks.sparse import sparse, within_pixels
 from depthguard.attacks.spatial import spatial
 from depthguard.attacks.square import square
+from depthguard.attacks.substitute import substitute
 from depthguard.attacks.survival import Survival, survival_options
 from depthguard.attacks.transfer import second_model_digest, transfer
 from depthguard.attacks.universal import universal
+from depthguard.attacks.upload import Upload, upload_options
 from depthguard.errors import DepthguardError
 from depthguard.models.preprocessing import Shape
 from depthguard.numerics.norms import INF
@@ -36,6 +38,7 @@ from depthguard.plugins import Registry
 Kind = Literal["budget", "minimal", "free"]
 
 _SURVIVAL_OPTIONS = ("survive", "views")
+_UPLOAD_OPTIONS = ("upload", "file_side")
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,7 @@ _BUILT_IN = {
     "transfer": Method(
         transfer, "transfer", "budget", (1, 2, INF), needs="a second model", digest=second_model_digest
     ),
+    "substitute": Method(substitute, "transfer", "budget", (INF,), needs="a second model", pooled=True),
     "smooth": Method(smooth, "smooth", "budget", (INF,)),
     "flow": Method(flow, "flow", "free"),
     "colour": Method(colour, "colour", "budget", (INF,)),
@@ -155,7 +159,7 @@ def _options_of(name: str, function: Callable[..., Tensor]) -> dict[str, Any]:
         raise DepthguardError(f"{name}: the function must take a Problem, and then only keywords; {form}")
 
     for option in options:
-        if option.name in _SURVIVAL_OPTIONS:
+        if option.name in _SURVIVAL_OPTIONS + _UPLOAD_OPTIONS:
             raise DepthguardError(f"{name}: the option {option.name} belongs to depthguard; rename yours")
     specs.check_options(name, function)
 
@@ -179,6 +183,7 @@ class Attack:
     method: Method
     options: dict[str, Any]
     survival: Survival | None = None
+    upload: Upload | None = None
 
     @classmethod
     def parse(cls, spec: str) -> "Attack":
@@ -188,7 +193,8 @@ class Attack:
 
         method = specs.lookup(name, ATTACKS, "attack")
         survival = _take_survival(name, method, given)
-        attack = cls(name, method, specs.bind(name, given, method.function), survival)
+        upload = _take_upload(name, given)
+        attack = cls(name, method, specs.bind(name, given, method.function), survival, upload)
 
         if attack.norm is not None and attack.norm not in method.norms:
             choices = " or ".join(f"norm={norm:g}" for norm in method.norms)
@@ -221,6 +227,9 @@ class Attack:
         if self.survival:
             options["survive"] = "+".join(self.survival.changes)
             options["views"] = self.survival.views
+        if self.upload:
+            options["upload"] = self.upload.encoder
+            options["file_side"] = self.upload.side
 
         given = sorted((key, value) for key, value in options.items() if value is not None)
         return self.name + ":" + ",".join(f"{key}={value}" for key, value in given)
@@ -244,6 +253,12 @@ def _take_survival(name: str, method: Method, given: dict[str, str]) -> Survival
     if method.needs == "outputs":
         raise DepthguardError(f"{name} follows no gradient, so it cannot take {min(taken)}: leave that out")
     return survival_options(**specs.bind(name, taken, survival_options))
+
+
+def _take_upload(name: str, given: dict[str, str]) -> Upload | None:
+    taken = {key: given.pop(key) for key in _UPLOAD_OPTIONS if key in given}
+
+    return upload_options(**specs.bind(name, taken, upload_options)) if taken else None
 
 
 def customary_budget(norm: float, shape: Shape) -> float:

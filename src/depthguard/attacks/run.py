@@ -1,22 +1,25 @@
 """Running an attack. The budget is enforced and success is judged here, not by the attack."""
 
-import os
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from depthguard.atomic import replacing
+from depthguard.attacks.attacked import Attacked
 from depthguard.attacks.budgets import round_outwards, round_within, whole_levels, within
 from depthguard.attacks.problem import Problem
 from depthguard.attacks.registry import Attack
 from depthguard.attacks.survival import ViewedModel
 from depthguard.attacks.targets import aimed
-from depthguard.data.arrays import to_uint8
+from depthguard.attacks.upload import Route, UploadedModel
+from depthguard.attacks.wrappers import victim_of
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import open_images, with_labels
+from depthguard.data.uploads import file_preprocessing, open_files
 from depthguard.errors import DepthguardError
 from depthguard.models.classifier import Classifier
 from depthguard.models.stand_ins import SAMPLE_SIZE, check_stand_in
@@ -24,32 +27,7 @@ from depthguard.numerics.noise import Noise, image_ids
 from depthguard.numerics.norms import INF, to_8_bit
 
 _POOL_SIZE = 256  # the most images that a pooled attack learns from
-
-
-@dataclass(frozen=True)
-class Attacked:
-    """One row for each input. ``x`` is uint8 N×H×W×C, or float32 N×C×H×W for float attacks."""
-
-    x: np.ndarray
-    y: np.ndarray  # the original label
-    success: np.ndarray  # the model had the image right, and now has it wrong, as the target if there is one
-    source: np.ndarray  # the clean image's identity, which keeps splits honest
-
-    @classmethod
-    def of(cls, x: Tensor, y: Tensor, success: Tensor, clean: Tensor, discrete: bool) -> "Attacked":
-        pixels = to_uint8(x) if discrete else x.cpu().numpy()
-        return cls(pixels, y.cpu().numpy(), success.cpu().numpy(), image_ids(clean).cpu().numpy())
-
-    @classmethod
-    def join(cls, parts: list["Attacked"]) -> "Attacked":
-        columns = {}
-        for key in vars(parts[0]):
-            columns[key] = np.concatenate([vars(part)[key] for part in parts])
-        return cls(**columns)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        with replacing(path) as file:
-            np.savez_compressed(file, **vars(self))
+_PIXELS_AT_ONCE = 4_000_000  # of the files in one batch
 
 
 def attack(classifier: Classifier, data: Any, spec: str, *, seed: int = 0, rounded: bool = True) -> Attacked:
@@ -59,12 +37,15 @@ def attack(classifier: Classifier, data: Any, spec: str, *, seed: int = 0, round
         classifier: The model to fool.
         data: Clean images, in any form that `Guard.fit` takes. Without labels, the model's own are used.
         spec: The attack and its options, such as ``"pgd:norm=2,eps=0.5"`` or ``"patch:survive=jpeg"``.
+            With ``upload=png`` or ``upload=jpeg75``, it changes each file at its own size, and succeeds only
+            if the saved file fools the model.
         seed: Sets the random draws, together with each image.
         rounded: False keeps float pixels, as the papers do. Many such images stop fooling once saved.
 
     Returns:
         NumPy arrays with one row for each input: the images ``x``, their original labels ``y``, ``success``,
         and the clean images' identities, ``source``. ``save(path)`` writes them as an .npz file.
+        With ``upload=``, ``files`` holds the saved files, and ``save_files(folder)`` writes those that work.
 
     Raises:
         DepthguardError: If the spec or the data cannot be used.
@@ -84,9 +65,10 @@ def attack(classifier: Classifier, data: Any, spec: str, *, seed: int = 0, round
 def attack_images(
     classifier: Classifier, images: ImageSet, attack: Attack, seed: int, discrete: bool = True
 ) -> Attacked:
-    attack = attack.for_images(images.shape)
+    if attack.upload and not discrete:
+        raise DepthguardError("a file holds 8-bit pixels: leave out --float (rounded=False), or upload=")
     if attack.method.pooled:
-        attack = learn_from(classifier, images, attack, seed, discrete)
+        attack = learn_from(classifier, images, attack.for_images(images.shape), seed, discrete)
 
     batch_size = classifier.profile(images.shape).batch_size
     if attack.survival:
@@ -94,17 +76,75 @@ def attack_images(
 
     parts = []
     for chunk in images.chunks(batch_size, f"Attacking with {attack.name}"):
+        if attack.upload:
+            parts.append(_attack_files(classifier, chunk, attack, seed))
+            continue
+
         x = chunk.load(classifier.device)
         y = chunk.y.to(classifier.device)
-        result, success = attack_batch(classifier, x, y, attack, seed, discrete)
+        result, success = attack_batch(classifier, x, y, attack.for_images(images.shape), seed, discrete)
         parts.append(Attacked.of(result, y, success, x, discrete))
+
     return Attacked.join(parts)
+
+
+def _attack_files(classifier: Classifier, images: ImageSet, attack: Attack, seed: int) -> Attacked:
+    """Files of one size are attacked together."""
+    assert attack.upload is not None
+    encoder = attack.upload.encoder
+    preprocessing = file_preprocessing(classifier, images)
+
+    clean = images.load(classifier.device)
+    y = images.y.to(classifier.device)
+    right = (classifier(clean).argmax(1) == y).nonzero()[:, 0].cpu()
+
+    result = clean.clone()
+    success = torch.zeros_like(y, dtype=torch.bool)
+    saved: list[bytes | None] = [None] * len(images)
+
+    for positions, files in _of_one_size(open_files(images[right], preprocessing, attack.upload.side)):
+        rows = right[positions]
+        x = to_8_bit(files).to(classifier.device)
+        channels, height, width = x.shape[1:]
+        route = Route(encoder, preprocessing, (height, width))
+
+        with classifier.in_use():
+            problem = Problem(
+                UploadedModel(classifier, classifier, route), x, y[rows], Noise.of(x, seed), True
+            )
+            sized = attack.for_images((channels, height, width))
+            attacked, success[rows] = _attempt(
+                problem, torch.ones_like(problem.y, dtype=torch.bool), sized, seed
+            )
+
+        result[rows] = route(attacked)
+        for row, image in zip(rows.tolist(), attacked, strict=True):
+            saved[row] = encoder.encode(image)
+
+    return replace(Attacked.of(result, y, success, clean, preprocessing.gives_levels), files=saved)
+
+
+def _of_one_size(files: Iterable[Tensor]) -> Iterator[tuple[list[int], Tensor]]:
+    """Batches, with the position of each file. Only a few million pixels wait at a time."""
+    waiting: dict[torch.Size, dict[int, Tensor]] = defaultdict(dict)
+    pixels = 0
+
+    for position, file in enumerate(files):
+        waiting[file.shape][position] = file
+        pixels += file[0].numel()
+        if pixels >= _PIXELS_AT_ONCE:
+            yield from ((list(group), torch.stack([*group.values()])) for group in waiting.values())
+            waiting.clear()
+            pixels = 0
+
+    yield from ((list(group), torch.stack([*group.values()])) for group in waiting.values())
 
 
 def learn_from(classifier: Classifier, images: ImageSet, attack: Attack, seed: int, discrete: bool) -> Attack:
     """A pooled attack that has learnt from ``images``, and can now take them in any batches.
 
     It learns from a sample of distinct images, chosen by their pixels, so their order does not matter.
+    It learns at the model's size, even if it is to attack files, since those differ in size.
     """
     ids = images.map(image_ids, classifier).cpu().numpy()
     _, first_rows = np.unique(ids, return_index=True)
@@ -115,7 +155,7 @@ def learn_from(classifier: Classifier, images: ImageSet, attack: Attack, seed: i
     problem = Problem(classifier, x, sample.y.to(classifier.device), Noise.of(x, seed), discrete)
     options = _with_usable_budget(attack, discrete).options
     with classifier.in_use():
-        apply = attack.method.function(_as_attacked(problem, classifier, attack, seed), **options)
+        apply = attack.method.function(_as_attacked(problem, attack, seed), **options)
 
     method = replace(attack.method, function=lambda batch, **_: apply(batch), pooled=False)
     return replace(attack, method=method)
@@ -129,27 +169,36 @@ def attack_batch(
         attack = learn_from(classifier, ImageSet.of(x, y.cpu()), attack, seed, discrete)
 
     with classifier.in_use():
-        result = to_8_bit(x) if discrete else x.clone()
-        problem = Problem(classifier, result, y, Noise.of(result, seed), discrete)
-        problem = aimed(problem, attack.options.get("target"), attack.options.get("confidence", 0.0))
+        x = to_8_bit(x) if discrete else x
+        problem = Problem(classifier, x, y, Noise.of(x, seed), discrete)
 
-        tried = classifier(result).argmax(1) == y
-        if problem.target is not None:
-            tried &= problem.target != y
-        if tried.any():
-            result[tried] = _solve(_as_attacked(problem[tried], classifier, attack, seed), attack)
-
-        label = classifier(result).argmax(1)
-        reached = label != y if problem.target is None else label == problem.target
-        return result, tried & reached
+        return _attempt(problem, classifier(x).argmax(1) == y, attack, seed)
 
 
-def _as_attacked(problem: Problem, classifier: Classifier, attack: Attack, seed: int) -> Problem:
+def _attempt(problem: Problem, is_right: Tensor, attack: Attack, seed: int) -> tuple[Tensor, Tensor]:
+    """Attack the rows that the model has right, and judge them."""
+    problem = aimed(problem, attack.options.get("target"), attack.options.get("confidence", 0.0))
+    tried = is_right if problem.target is None else is_right & (problem.target != problem.y)
+
+    result = problem.x.clone()
+    if tried.any():
+        result[tried] = _solve(_as_attacked(problem[tried], attack, seed), attack)
+
+    label = problem.model(result).argmax(1)
+    reached = label != problem.y if problem.target is None else label == problem.target
+
+    return result, tried & reached
+
+
+def _as_attacked(problem: Problem, attack: Attack, seed: int) -> Problem:
     """The problem as the attack sees it: through the changes that it must survive, if there are any."""
     if attack.survival is None:
         return problem
+
     renews = attack.method.kind != "minimal"
-    return replace(problem, model=ViewedModel(classifier, classifier, attack.survival, seed, renews))
+    viewed = ViewedModel(problem.model, victim_of(problem.model), attack.survival, seed, renews)
+
+    return replace(problem, model=viewed)
 
 
 def _solve(problem: Problem, attack: Attack) -> Tensor:

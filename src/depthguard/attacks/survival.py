@@ -16,6 +16,7 @@ from torch import Tensor
 from depthguard.attacks.jpeg import compress
 from depthguard.attacks.problem import Problem
 from depthguard.models.classifier import Classifier
+from depthguard.models.linear_resize import locate
 from depthguard.numerics.filters import gaussian_blur
 from depthguard.numerics.noise import Noise, derive_key
 from depthguard.specs import Count, Reader
@@ -87,8 +88,18 @@ class ViewedModel:
             x = compress(x, 60 + int(noise.integers(36, (), "quality")))
         if "resize" in self.survival.changes:
             factor = 0.75 * (2 / 0.75) ** float(noise.uniform((), "factor"))
-            x = _resize(x, factor, self.classifier.preprocessing.crop or 1.0)
+            x = _resize(x, factor, self._kept_share(x))
         return x
+
+    def _kept_share(self, x: Tensor) -> float:
+        """Of each side of a file with the model's proportions. A view of a file is cropped later."""
+        preprocessing = self.classifier.preprocessing
+        if preprocessing.resize is None or x.shape[2:] != preprocessing.size:
+            return 1.0
+
+        channels, height, width = x.shape[1:]
+        down, _ = locate(preprocessing.for_shape((channels, height, width)), (2 * height, 2 * width))
+        return down.share
 
 
 def _jitter(x: Tensor, down: float, across: float, mirror: float, blur: float) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from depthguard.attacks.diverse import diverse
 from depthguard.attacks.problem import Budget, Problem
-from depthguard.attacks.survival import ViewedModel
+from depthguard.attacks.wrappers import route_of, victim_of, with_network
 from depthguard.errors import DepthguardError
 from depthguard.models.classifier import Classifier
 from depthguard.models.fingerprint import fingerprint
@@ -48,15 +48,14 @@ def transfer(
 
     Without ``mean`` and ``std``, the second model takes the victim's, unless it is from timm or Hugging Face.
     """
-    viewed = problem.model if isinstance(problem.model, ViewedModel) else None
-    victim = viewed.classifier if viewed else problem.model
-    assert isinstance(victim, Classifier)
+    victim = victim_of(problem.model)
+    route = route_of(problem.model)
 
     loaded = _second_model(model, weights, bgr, output, probabilities)
     second = _normalised(loaded, model, victim, mean, std)
-    _check_same_task(second, model, victim, problem.x.shape[1:])
+    _check_same_task(second, model, victim, route.preprocessing.shape if route else problem.x.shape[1:])
 
-    surrogate = replace(problem, model=replace(viewed, model=second) if viewed else second)
+    surrogate = replace(problem, model=with_network(problem.model, second))
     with second.in_use():
         return diverse(surrogate, norm=norm, eps=eps, steps=steps, momentum=momentum, shift=shift, flip=flip)
 

@@ -16,6 +16,7 @@ from depthguard.attacks.adam import Adam, cosine_decay
 from depthguard.attacks.boundary import random_image
 from depthguard.attacks.diverse import random_view
 from depthguard.attacks.problem import Problem, log_odds_against
+from depthguard.attacks.wrappers import route_of
 from depthguard.models.classifier import input_gradient
 from depthguard.numerics.noise import Noise
 from depthguard.numerics.norms import INF, direction
@@ -48,7 +49,10 @@ def universal(
 
         # An image that neither was made on may take either.
         takes_first = in_second | (~in_first & (seeds % 2 == 0))
-        return batch.x + torch.where(takes_first[:, None, None, None], from_first, from_second)
+        delta = torch.where(takes_first[:, None, None, None], from_first, from_second)
+
+        route = route_of(batch.model)
+        return batch.x + (delta if route is None else route.linear.spread(delta))
 
     return apply
 

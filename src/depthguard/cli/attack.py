@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from depthguard import specs
 from depthguard.cli.options import Float, ModelOptions, Seed, check_output, takes_model
 from depthguard.cli.terminal import say
 
@@ -12,7 +13,10 @@ def attack(
     model: ModelOptions,
     data: Annotated[Path, typer.Option(help="The clean images to attack.")],
     spec: Annotated[str, typer.Option("--attack", metavar="SPEC", help="Such as pgd:norm=inf,eps=8/255.")],
-    out: Annotated[Path, typer.Option(help="The .npz file to write.")],
+    out: Annotated[
+        Path,
+        typer.Option(help="The .npz file to write. With upload= in the spec, or a folder for the files."),
+    ],
     against: Annotated[
         Path | None,
         typer.Option(metavar="GUARD", help="Succeed only by passing this guard too. `adaptive` aims at it."),
@@ -23,14 +27,26 @@ def attack(
     """Make adversarial images."""
     from depthguard.adaptive.run import attack_guard
     from depthguard.attacks import run
+    from depthguard.attacks.attacked import require_empty
 
-    check_output(out, data, against, *model.files)
+    writes_files = "upload" in specs.split(spec)[1] and out.suffix.lower() != ".npz"
+    if writes_files:
+        require_empty(out)
+    else:
+        check_output(out, data, against, *model.files)
 
     if against is None:
-        attacked = run.attack(model.classifier(), data, spec, seed=seed, rounded=not keep_float)
+        classifier = model.classifier()
+        attacked = run.attack(classifier, data, spec, seed=seed, rounded=not keep_float)
     else:
-        attacked = attack_guard(model.guard(against), data, spec, seed=seed, rounded=not keep_float)
+        guard = model.guard(against)
+        classifier = guard.classifier
+        attacked = attack_guard(guard, data, spec, seed=seed, rounded=not keep_float)
 
-    attacked.save(out)
+    if writes_files:
+        attacked.save_files(out, classifier.classes)
+    else:
+        attacked.save(out)
+
     outcome = "fool the model" if against is None else "fool the model and pass the guard"
     say(f"Wrote {out}: {attacked.success.sum()} of {len(attacked.success)} images now {outcome}.")

@@ -6,12 +6,9 @@ import typer
 
 from depthguard.cli.options import Adversarial, Float, ModelOptions, Seed, takes_model
 
-Suite = Annotated[
-    str,
-    typer.Option(
-        metavar="NAME", help="quick, broad, hard, hamper-paper, attackdist-paper, adaptive or none."
-    ),
-]
+_SUITES = "uploads, quick, broad, hard, hamper-paper, attackdist-paper, adaptive or none."
+
+Suite = Annotated[str, typer.Option(metavar="NAME", help=_SUITES)]
 Attacks = Annotated[
     list[str] | None, typer.Option(metavar="SPEC", help="An attack to add to the suite. May be repeated.")
 ]
@@ -33,7 +30,10 @@ def evaluate(
     guards: Annotated[list[Path], typer.Argument(metavar="GUARD...", help="Guard files for one model.")],
     data: Annotated[Path, typer.Option(help="Clean test images that the guards have not seen.")],
     out: Out,
-    suite: Suite = "quick",
+    suite: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help=f"{_SUITES} By default uploads for photographs, and else quick."),
+    ] = None,
     attack: Attacks = None,
     adversarial: Adversarial = None,
     fpr: Annotated[

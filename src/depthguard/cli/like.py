@@ -39,7 +39,8 @@ def choices_like(path: Path, given: ModelOptions, *, has_adversarial: bool) -> F
     if record.witness is not None and not _is_another_hub_model(given.witness, record.witness):
         options = _with_witness(options, record.witness, path)
 
-    classifier = options.classifier()
+    # The guard may hold the resize that --interpolation needs.
+    classifier = (replace(options, interpolation=None) if is_like else options).classifier()
     if is_like:
         _read_images_alike(classifier, record.model, given)
 
@@ -108,13 +109,24 @@ def _normalisation(mean: str | None, std: str | None, facts: "ModelFacts") -> tu
 
 
 def _read_images_alike(classifier: "Classifier", facts: "ModelFacts", given: ModelOptions) -> None:
+    from depthguard.models.hub_resizing import Library
+    from depthguard.models.picture_functions import OwnFunction
+    from depthguard.models.resizing import Window
+
     loaded = classifier.preprocessing
     fitted = facts.preprocessing
-    if given.mean is not None:
+    if given.mean is not None or given.preprocess is not None:
         fitted = replace(fitted, mean=loaded.mean, std=loaded.std)
 
-    classifier.preprocessing = fitted.overridden(
-        None, None, given.size, bits=given.bits, bgr=given.bgr, always_resize=given.always_resize
-    )
+    if isinstance(fitted.resize, OwnFunction) and given.preprocess is None and given.resize is None:
+        raise DepthguardError(
+            f"that guard's images go through {fitted.resize}, which a guard file never imports: "
+            "name it with --preprocess"
+        )
+    # A window only came near what the library does.
+    if isinstance(fitted.resize, Window) and isinstance(loaded.resize, Library):
+        fitted = replace(fitted, resize=loaded.resize.at_size(fitted.shape[1:]))
+
+    classifier.preprocessing = fitted.overridden(size=given.sides, **given.reading())
     if given.classes is None:
         classifier.classes = facts.classes

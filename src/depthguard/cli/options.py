@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
@@ -46,9 +47,22 @@ class ModelOptions:
     ] = None
     mean: Annotated[str | None, typer.Option(metavar="R,G,B", help="Subtracted from [0, 1] pixels.")] = None
     std: Annotated[str | None, typer.Option(metavar="R,G,B", help="Divides the pixels after that.")] = None
-    size: Annotated[int | None, typer.Option(min=1, help="Resize and crop images to this side.")] = None
-    always_resize: Annotated[
-        bool | None, typer.Option(help="Crop files that have the model's size too, as hub libraries do.")
+    size: Annotated[
+        str | None, typer.Option(metavar="PIXELS", help="The model's input: a side, or HEIGHTxWIDTH.")
+    ] = None
+    resize: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOW", help="How your service gives an image that size: crop, stretch or letterbox."
+        ),
+    ] = None
+    interpolation: Annotated[
+        str | None,
+        typer.Option(metavar="FILTER", help="nearest, bilinear (the default), bicubic or lanczos."),
+    ] = None
+    preprocess: Annotated[
+        str | None,
+        typer.Option(metavar="SOURCE", help="file.py:function, your own step from a PIL picture to pixels."),
     ] = None
     bits: Annotated[
         int | None, typer.Option(min=8, max=16, help="The sensor's depth, such as 12, for 16-bit images.")
@@ -92,10 +106,34 @@ class ModelOptions:
         from depthguard.models.locations import local_file
         from depthguard.models.model_files import files_behind
 
-        named = filter(None, map(local_file, (self.model, self.witness, self.stand_in)))
+        named = filter(None, map(local_file, (self.model, self.witness, self.stand_in, self.preprocess)))
         sources = [file for path in named for file in files_behind(path)]
 
         return self.weights, self.witness_weights, self.stand_in_weights, self.classes, *sources
+
+    @property
+    def sides(self) -> tuple[int, int] | None:
+        """``--size``, as the height and the width."""
+        if self.size is None:
+            return None
+
+        words = re.split(r"\s*[x×,]\s*", self.size.strip().lower())
+        if len(words) > 2 or not all(word.isdecimal() and int(word) > 0 for word in words):
+            raise DepthguardError(
+                f"--size {self.size}: give a side such as 224, or HEIGHTxWIDTH such as 224x320"
+            )
+
+        return int(words[0]), int(words[-1])
+
+    def reading(self) -> dict[str, Any]:
+        """The options for how images are read, as ``load_classifier`` takes them."""
+        return {
+            "resize": self.resize,
+            "interpolation": self.interpolation,
+            "preprocess": None if self.preprocess is None else _function_named(self.preprocess),
+            "bits": self.bits,
+            "bgr": self.bgr,
+        }
 
     def classifier(self) -> "Classifier":
         """The model, which carries any witness and stand-in that were named."""
@@ -112,13 +150,11 @@ class ModelOptions:
             self.weights,
             mean=mean,
             std=std,
-            size=self.size,
+            size=self.sides,
             device=self.device,
-            bits=self.bits,
-            bgr=self.bgr,
-            always_resize=self.always_resize,
             output=self.output,
             probabilities=self.probabilities,
+            **self.reading(),
         )
         self._name_classes(classifier)
         classifier.stand_in = self._stand_in(classifier.preprocessing)
@@ -136,7 +172,7 @@ class ModelOptions:
         stored = StoredGuard(path)
         record = stored.record
         fitted_size = record.model.preprocessing.size
-        if self.size is not None and (self.size, self.size) != fitted_size:
+        if self.sides not in (None, fitted_size):
             raise DepthguardError(f"this guard was fitted at the size {fitted_size}: leave --size out")
 
         classifier = rebuild_classifier(record.model, MODEL, path, self.model, self.weights, self.device)
@@ -190,9 +226,9 @@ class ModelOptions:
     def _claim_options(self, classifier: "Classifier") -> None:
         """Set what the user gave, for the guard to compare with what it remembers."""
         classifier.outputs = classifier.outputs_given(self.output, self.probabilities)
-        classifier.preprocessing = classifier.preprocessing.overridden(
-            None, None, None, bits=self.bits, bgr=self.bgr, always_resize=self.always_resize
-        )
+
+        claimed = classifier.preprocessing
+        classifier.preprocessing = claimed.overridden(claimed.mean, claimed.std, **self.reading())
 
     def _name_classes(self, classifier: "Classifier") -> None:
         if self.classes is None:
@@ -234,6 +270,15 @@ def check_output(path: Path, *inputs: Path | None) -> None:
         raise DepthguardError(f"--out {path} is also an input: choose another name")
 
     path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _function_named(source: str) -> Any:
+    from depthguard.models.named_code import named_in_code
+
+    with named_in_code(
+        source.strip(), "preprocess", "path/to/file.py:function or package.module:function"
+    ) as found:
+        return found
 
 
 def _claim_normalisation(classifier: "Classifier", mean: str | None, std: str | None) -> None:

@@ -8,6 +8,8 @@ import numpy as np
 from depthguard.errors import DepthguardError, warn
 
 _SPARE_BITS = 2  # a 14-bit sensor leaves this many of 16 unused
+_MOST_LOW_SHARE = 0.01
+_NEARLY_BLACK = 1024
 
 
 def scaled(values: np.ndarray, stated_bits: int, sensor_bits: int | None) -> np.ndarray:
@@ -37,6 +39,19 @@ def scaled(values: np.ndarray, stated_bits: int, sensor_bits: int | None) -> np.
     if bits == 16:
         warn_if_dark(int(highest), bits)
     return (values >> (bits - 8)).astype(np.uint8)
+
+
+def refuse_low_values(values: np.ndarray, sensor_bits: int | None) -> None:
+    """For a deep grey file. Scaled, values under 256 are black, but Pillow's ``convert`` shows only them."""
+    if sensor_bits or values.dtype.kind == "f" or values.dtype == np.uint8:
+        return
+
+    low_share = np.count_nonzero((values > 0) & (values < 256)) / values.size
+    if low_share > _MOST_LOW_SHARE or 0 < values.max() < _NEARLY_BLACK:
+        raise DepthguardError(
+            "it has more than 8 bits and low values, which some programs read as black and others as a "
+            "picture; save it in 8 bits, or give the depth with --bits (bits=), such as 12 or 16"
+        )
 
 
 def warn_if_dark(highest: int, bits: int) -> None:

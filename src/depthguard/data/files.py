@@ -1,7 +1,7 @@
 """Reading one image file: identify it, check its size, decode it, and give its readings.
 
 A reading is one way in which a program may turn the file into the model's input. Most files have one.
-Each frame or page is another, and transparency adds two to a frame (see ``frame_pixels``).
+Each frame or page is another, and transparency and orientation add more (see ``frame_pixels``).
 """
 
 import os
@@ -10,7 +10,8 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from io import BytesIO
+from inspect import iscoroutinefunction
+from io import BytesIO, TextIOBase
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,9 +21,10 @@ from PIL import Image
 from torch import Tensor
 
 from depthguard.data.decoders.dicom import open_dicom
-from depthguard.data.decoders.frames import Decoder, Frame, Raster, Size
+from depthguard.data.decoders.frames import Decoder, Size, size_of
 from depthguard.data.decoders.pillow import PillowDecoder, as_frame, open_picture
 from depthguard.data.frame_pixels import render
+from depthguard.data.imageset import ImageSet
 from depthguard.errors import DepthguardError, DepthguardWarning, first_line, warn
 from depthguard.models.preprocessing import Preprocessing
 
@@ -30,6 +32,7 @@ MAX_PIXELS = 210_000_000  # a 200-megapixel camera gives 201 million
 MAX_SIDE = 1_000_000  # libpng's limit too: each row costs time, however short it is
 MAX_FRAMES = 256
 MAX_BYTES = 2**30
+READINGS_OF_A_FRAME = 6  # at most
 THREADS = min(os.cpu_count() or 1, 8)  # that decode at once
 
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -44,6 +47,17 @@ class Encoded:
     content: bytes
     name: str = "the image"  # for an error
 
+    @classmethod
+    def of(cls, upload: Any) -> "Encoded":
+        """Bytes, or all of an open binary file, which is left where it was."""
+        if isinstance(upload, bytes | bytearray | memoryview):
+            return cls(bytes(upload))
+
+        name = getattr(upload, "name", None)
+        name = name if isinstance(name, str) else cls.name
+        with _reading(upload, name):
+            return cls(_content(upload), name)
+
 
 @dataclass(frozen=True)
 class Header:
@@ -53,6 +67,13 @@ class Header:
     @property
     def size(self) -> Size:
         return self.width, self.height
+
+
+def is_upload(value: Any) -> bool:
+    """Whether this is the bytes of a file, or an open file."""
+    is_file = callable(getattr(value, "read", None)) and not isinstance(value, ImageSet)
+
+    return is_file or isinstance(value, bytes | bytearray | memoryview)
 
 
 Source = str | os.PathLike[str] | Encoded | BinaryIO
@@ -73,24 +94,6 @@ def read_readings(
         yield from _distinct(_render_frames(decoder, sizes, preprocessing, max_pixels))
 
 
-def read_image(
-    source: Source, preprocessing: Preprocessing, *, name: str | None = None, max_pixels: int = MAX_PIXELS
-) -> Tensor:
-    """The one reading of a file, for a caller that checks no more. A file with several is refused."""
-    with _reading(source, name), _decoder(source, preprocessing) as decoder:
-        sizes = list(islice(decoder.sizes(), 2))
-        _check_sizes(sizes[:1], max_pixels)
-
-        if len(sizes) == 1:
-            readings = list(islice(_distinct(_render_frames(decoder, sizes, preprocessing, max_pixels)), 2))
-            if len(readings) == 1:
-                return readings[0]
-
-        raise DepthguardError(
-            "it has transparency or several frames, which cannot be checked here; flatten it"
-        )
-
-
 def read_first(source: Source, preprocessing: Preprocessing, *, name: str | None = None) -> Tensor:
     """The first reading alone. That is enough for images that are trusted, such as those of a fit."""
     with _reading(source, name), _decoder(source, preprocessing) as decoder:
@@ -105,7 +108,7 @@ def picture_readings(picture: Image.Image, preprocessing: Preprocessing) -> Iter
     """Every reading of the current frame of a picture that is already open, which is left as it is."""
     with _reading(picture, None):
         _check_sizes([picture.size], MAX_PIXELS)
-        yield from _distinct(render(as_frame(picture, in_place=False), preprocessing))
+        yield from _distinct(render(as_frame(picture), preprocessing))
 
         if getattr(picture, "is_animated", False):
             warn("only the current frame of an open picture is checked: give its path to check every frame")
@@ -179,6 +182,29 @@ def _tiff_decoder(file: BinaryIO, preprocessing: Preprocessing, stack: ExitStack
     return choose_decoder(tiff, preprocessing.channels)
 
 
+def _content(file: Any) -> bytes:
+    if isinstance(file, TextIOBase):
+        raise DepthguardError("it is open as text; open it with 'rb'")
+    if iscoroutinefunction(file.read):
+        raise DepthguardError("it is read asynchronously; give `await file.read()`")
+    if getattr(file, "closed", False):
+        raise DepthguardError("it is closed")
+
+    if not getattr(file, "seekable", lambda: False)():
+        content = bytearray()
+        while len(content) <= MAX_BYTES and (chunk := file.read(2**20)):
+            content += chunk
+        return bytes(content)
+
+    position = file.tell()
+    try:
+        _check_length(file)
+        file.seek(0)
+        return file.read()
+    finally:
+        file.seek(position)
+
+
 def _opened(source: Source) -> AbstractContextManager[BinaryIO]:
     if isinstance(source, Encoded):
         return BytesIO(source.content)
@@ -196,7 +222,8 @@ def _opened(source: Source) -> AbstractContextManager[BinaryIO]:
 
 
 def _check_length(file: BinaryIO) -> None:
-    size = file.seek(0, os.SEEK_END)
+    file.seek(0, os.SEEK_END)
+    size = file.tell()
     if size == 0:
         raise DepthguardError("it is empty")
     if size > MAX_BYTES:
@@ -240,23 +267,16 @@ def _render_frames(
             if frame is None:
                 return
 
-            decoded.append(_size_of(frame))
+            decoded.append(size_of(frame))
             _check_sizes(decoded, max_pixels)
             readings = list(render(frame, preprocessing))
 
         yield from readings
 
 
-def _size_of(frame: Frame) -> Size:
-    if isinstance(frame, Raster):
-        return frame.values.shape[1], frame.values.shape[0]
-
-    return frame.size
-
-
 def _distinct(readings: Iterable[Tensor]) -> Iterator[Tensor]:
     """Leave out repeats: a cut-out is often black where it is transparent, and an animation may pause."""
-    recent: deque[Tensor] = deque(maxlen=3)
+    recent: deque[Tensor] = deque(maxlen=READINGS_OF_A_FRAME)
     for reading in readings:
         if not any(torch.equal(reading, earlier) for earlier in recent):
             recent.append(reading)

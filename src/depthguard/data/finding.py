@@ -13,10 +13,10 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from depthguard.data import archives, datasets, folders, parquet, tables, tiny_imagenet
-from depthguard.data.files import Encoded
+from depthguard.data.files import Encoded, is_upload
 from depthguard.data.imageset import ImageSet
-from depthguard.data.parts import Array, Part, Picture, Stack, no_images
-from depthguard.data.rows import as_image, is_row, split_row
+from depthguard.data.parts import Array, Part, Stack, no_images
+from depthguard.data.rows import as_image, is_picture, is_row, split_row
 from depthguard.errors import DepthguardError
 
 _ROWS_IN_A_PART = 64  # of a Dataset that is read in order
@@ -30,6 +30,8 @@ def find(data: Any, *, streaming: bool) -> Iterable[Part]:
         return [Part(data, data.labels)]
     if isinstance(data, str | os.PathLike):
         return _parts_at(Path(data), streaming=streaming)
+    if is_upload(data):
+        return [in_memory(data)]
     if isinstance(data, DataLoader):
         return _loader_parts(data)
     if isinstance(data, IterableDataset) or _is_hugging_face(data, "IterableDataset"):
@@ -118,20 +120,20 @@ def in_memory(images: Any, labels: Any = None) -> Part:
     """An array of images, one picture, or a list of pictures or of arrays."""
     if isinstance(images, Array):
         return Part(images, labels)
-    if isinstance(images, Image.Image | Encoded):
-        return Part([images], None if labels is None else [labels])
-    if isinstance(images, Sequence) and not isinstance(images, str | bytes):
+    if isinstance(images, Image.Image | Encoded) or is_upload(images):
+        return Part([as_image(images)], None if labels is None else [labels])
+    if isinstance(images, Sequence) and not isinstance(images, str):
         listed = list(map(as_image, images))
         return Part(listed, labels, read_at_once=not _are_pictures(listed))
 
     raise DepthguardError(
         f"cannot use a {type(images).__name__} as data: give images, (images, labels), a Dataset, "
-        "a DataLoader or a path"
+        "a DataLoader, a path, bytes or an open file"
     )
 
 
 def _are_pictures(values: Any) -> bool:
-    return isinstance(values, list | tuple) and all(isinstance(value, Picture) for value in values)
+    return isinstance(values, list | tuple) and all(map(is_picture, values))
 
 
 def _are_rows(values: Any) -> bool:
@@ -145,14 +147,9 @@ def _is_pair(data: Any) -> bool:
         return False
 
     images, labels = data
-    if isinstance(images, Image.Image):
-        return not isinstance(labels, Picture) and _count_axes(labels) <= 1
-    if (
-        isinstance(images, Sequence)
-        and not isinstance(images, str)
-        and images
-        and isinstance(images[0], Picture)
-    ):
+    if isinstance(images, Image.Image) or is_upload(images):
+        return not is_picture(labels) and _count_axes(labels) <= 1
+    if isinstance(images, Sequence) and not isinstance(images, str) and images and is_picture(images[0]):
         return True
 
     return labels is None or _count_axes(labels) <= 2 < _count_axes(images)

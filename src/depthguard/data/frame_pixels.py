@@ -1,7 +1,8 @@
 """A decoded frame as the pixels that a model may be given.
 
 Programs do not agree on transparency. Pillow's ``convert`` and OpenCV drop it, and others flatten it on
-white or on black. Each gives another image, so such a frame has three readings, in that order.
+white or on black. Each gives another image, so such a frame has three readings, in that order. Nor do they
+agree on the orientation tag, so a frame that has one is read upright and then as it is stored.
 """
 
 from collections.abc import Iterator
@@ -12,23 +13,54 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from depthguard.data.bit_depth import scaled
-from depthguard.data.decoders.frames import Frame, Raster
+from depthguard.data.bit_depth import refuse_low_values, scaled
+from depthguard.data.decoders.frames import Frame, Raster, Turned, size_of, upright
 from depthguard.errors import DepthguardError, warn
 from depthguard.models.preprocessing import Preprocessing
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as in Pillow
 _WITH_ALPHA = (2, 4)  # channel counts at which the model gets a picture's opacity as it is
+_TURNS = {  # by the orientation that each sets upright
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def render(frame: Frame, preprocessing: Preprocessing) -> Iterator[Tensor]:
     """Each reading as C×H×W floats at the model's size. The frame may be changed."""
+    if isinstance(frame, Turned):
+        return _render_turned(frame, preprocessing)
     if isinstance(frame, Raster):
         return _render_raster(frame, preprocessing)
     if frame.mode in ("RGBX", "CMYK") and preprocessing.channels == 4:
         return _render_raster(Raster.of(np.asarray(frame), 8), preprocessing)
 
     return _render_picture(frame, preprocessing)
+
+
+def _render_turned(frame: Turned, preprocessing: Preprocessing) -> Iterator[Tensor]:
+    shown = frame.upright
+    details = {} if isinstance(shown, Raster) else dict(shown.info)  # rendering drops the transparency
+    yield from render(shown, preprocessing)
+
+    # A program that does not resize cannot give its model an oblong picture on its side.
+    width, height = size_of(shown)
+    if preprocessing.resize is None and frame.orientation >= 5 and width != height:
+        return
+
+    undoing = {6: 8, 8: 6}.get(frame.orientation, frame.orientation)
+    if isinstance(shown, Raster):
+        yield from render(replace(shown, values=upright(shown.values, undoing)), preprocessing)
+        return
+
+    stored = shown.transpose(_TURNS[undoing])
+    stored.info = details
+    yield from render(stored, preprocessing)
 
 
 def _render_picture(picture: Image.Image, preprocessing: Preprocessing) -> Iterator[Tensor]:
@@ -57,6 +89,9 @@ def _render_picture(picture: Image.Image, preprocessing: Preprocessing) -> Itera
 
 
 def _render_raster(raster: Raster, preprocessing: Preprocessing) -> Iterator[Tensor]:
+    if raster.may_be_clipped:
+        refuse_low_values(raster.values[..., 0], preprocessing.bits)
+
     bands = raster.values.shape[2]
     channels = preprocessing.channels or (3 if raster.colours == 1 else raster.colours)
 
@@ -110,13 +145,7 @@ def _fit(values: np.ndarray, preprocessing: Preprocessing) -> Tensor:
         return preprocessing.fit_picture(picture)
 
     planes = np.ascontiguousarray(_floats(values).transpose(2, 0, 1))
-    if not preprocessing.always_resize:
-        return preprocessing.fit_batch(torch.from_numpy(planes)[None])[0]
-
-    # That setting is for pictures only, so each band goes as one.
-    grey = replace(preprocessing, channels=1)
-    levels = np.rint(planes * 255).astype(np.uint8)
-    return torch.cat([grey.fit_picture(Image.fromarray(plane)) for plane in levels])
+    return preprocessing.fit_file(torch.from_numpy(planes))
 
 
 def _floats(values: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,10 @@ from torch import Tensor
 from depthguard.models.classifier import Classifier
 from depthguard.models.preprocessing import Shape
 from depthguard.progress import track
+
+
+def _no_file(row: int) -> None:
+    return None
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,8 @@ class ImageSet:
     labels: Tensor | None = None  # on the CPU, like `rows` and `sources`
     # The identity (`image_ids`) of the clean image that each row is, or was made from.
     sources: Tensor | None = None
+    # A row number to the file or picture that it is read from, or None for an array.
+    file: Callable[[int], Any] = _no_file
 
     @classmethod
     def of(cls, x: Tensor, labels: Tensor | None = None, sources: Tensor | None = None) -> "ImageSet":
@@ -43,10 +50,13 @@ class ImageSet:
                 x[owned] = sets[owner].read(rows_in_owner[rows[owned]]).cpu()
             return x
 
+        def file(row: int) -> Any:
+            return sets[int(owners[row])].file(int(rows_in_owner[row]))
+
         labels = _join_if_complete([images.labels for images in sets])
         sources = _join_if_complete([images.sources for images in sets])
 
-        return cls(read, torch.arange(len(owners)), shape, labels, sources)
+        return cls(read, torch.arange(len(owners)), shape, labels, sources, file)
 
     def __len__(self) -> int:
         return len(self.rows)

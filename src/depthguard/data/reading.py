@@ -13,15 +13,19 @@ from PIL import Image
 from torch import Tensor
 
 from depthguard.data.arrays import as_batch, check_layout
-from depthguard.data.files import THREADS, Encoded, picture_readings, read_first, read_readings
+from depthguard.data.files import (
+    READINGS_OF_A_FRAME,
+    THREADS,
+    Encoded,
+    picture_readings,
+    read_first,
+    read_readings,
+)
 from depthguard.data.imageset import ImageSet
 from depthguard.data.parts import Array, Part, Picture, Stack, no_images
-from depthguard.errors import DepthguardError, warn
+from depthguard.errors import DepthguardError
 from depthguard.models.classifier import Classifier
-from depthguard.models.preprocessing import Preprocessing, Shape
-
-_SIZES_SAMPLED = 8
-_READINGS_HELD = 3  # those of one transparent frame
+from depthguard.models.preprocessing import HOW_TO_RESIZE, Preprocessing
 
 
 @dataclass(frozen=True)
@@ -80,8 +84,8 @@ def readings_of(image: Any, preprocessing: Preprocessing, *, name: str | None = 
     if not isinstance(image, str | os.PathLike | Encoded):
         return [read_one(image, preprocessing)]
 
-    readings = list(islice(read_readings(image, preprocessing, name=name), _READINGS_HELD + 1))
-    if len(readings) <= _READINGS_HELD:
+    readings = list(islice(read_readings(image, preprocessing, name=name), READINGS_OF_A_FRAME + 1))
+    if len(readings) <= READINGS_OF_A_FRAME:
         return readings
 
     # Afresh, so that no file stays open while it waits for its turn.
@@ -134,10 +138,8 @@ def _open_array(x: Array, preprocessing: Preprocessing) -> ImageSet:
 def _read_at_once(images: Sequence[Any], classifier: Classifier) -> ImageSet:
     preprocessing = _preprocessing_for(images[0], classifier)
     pixels = [read_one(image, preprocessing) for image in images]
-    if len({image.shape for image in pixels}) > 1:
-        raise DepthguardError("the images differ in size: set the model's size, or resize them")
 
-    return ImageSet.of(torch.stack(pixels))
+    return ImageSet.of(_of_one_size(pixels, pixels[0].shape))
 
 
 def _open_sequence(images: Sequence[Any], classifier: Classifier) -> ImageSet:
@@ -146,20 +148,21 @@ def _open_sequence(images: Sequence[Any], classifier: Classifier) -> ImageSet:
     preprocessing = _preprocessing_for(first, classifier)
     channels, height, width = read_one(first, preprocessing).shape
     shape = (channels, height, width)
-    if isinstance(first, Picture) and preprocessing.size is None:
-        _warn_of_other_shapes(images, shape, preprocessing)
-
-    read_settled = partial(read_one, preprocessing=preprocessing.for_shape(shape))
+    read_image = partial(read_one, preprocessing=replace(preprocessing, channels=channels))
 
     def read_rows(rows: Tensor) -> Tensor:
         chosen = (images[row] for row in rows.tolist())
         if not isinstance(images, list | tuple):  # a Dataset's pictures may share one open file
-            return torch.stack(list(map(read_settled, chosen)))
+            return _of_one_size(list(map(read_image, chosen)), shape)
 
         with ThreadPoolExecutor(THREADS) as pool:
-            return torch.stack(list(pool.map(read_settled, chosen)))
+            return _of_one_size(list(pool.map(read_image, chosen)), shape)
 
-    return ImageSet(read_rows, torch.arange(len(images)), shape)
+    def file(row: int) -> Any:
+        image = images[row]
+        return image if isinstance(image, Picture) else None
+
+    return ImageSet(read_rows, torch.arange(len(images)), shape, file=file)
 
 
 def _preprocessing_for(image: Any, classifier: Classifier) -> Preprocessing:
@@ -173,8 +176,10 @@ def _preprocessing_for(image: Any, classifier: Classifier) -> Preprocessing:
     return classifier.preprocessing
 
 
-def _warn_of_other_shapes(pictures: Sequence[Any], shape: Shape, preprocessing: Preprocessing) -> None:
-    sampled = range(0, len(pictures), len(pictures) // _SIZES_SAMPLED + 1)
-    if any(read_one(pictures[row], preprocessing).shape != shape for row in sampled):
-        _, height, width = shape
-        warn(f"the images differ in size, so all get the first one's, {height}×{width}: set --size to choose")
+def _of_one_size(pixels: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+    if any(image.shape != tuple(shape) for image in pixels):
+        raise DepthguardError(
+            f"the images differ in size: give the model's size with --size (size=), and {HOW_TO_RESIZE}"
+        )
+
+    return torch.stack(list(pixels))

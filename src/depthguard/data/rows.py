@@ -6,7 +6,7 @@ from typing import Any
 
 from PIL import Image
 
-from depthguard.data.files import Encoded
+from depthguard.data.files import Encoded, is_upload
 from depthguard.data.parts import Array, Picture
 from depthguard.errors import DepthguardError
 
@@ -51,7 +51,7 @@ def as_image(value: Any) -> Any:
     if _is_file_cell(value):
         value = value["path"] if value["bytes"] is None else value["bytes"]
 
-    return Encoded(value) if isinstance(value, bytes) else value
+    return Encoded.of(value) if is_upload(value) else value
 
 
 def is_row(value: Any) -> bool:
@@ -68,8 +68,12 @@ def is_row(value: Any) -> bool:
     return _is_image(image) and not _is_image(label)
 
 
+def is_picture(value: Any) -> bool:
+    return isinstance(value, Picture) or is_upload(value)
+
+
 def _is_image(value: Any) -> bool:
-    return isinstance(value, Picture) or (isinstance(value, Array) and value.ndim in (2, 3))
+    return is_picture(value) or (isinstance(value, Array) and value.ndim in (2, 3))
 
 
 def _is_file_cell(value: Any) -> bool:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from depthguard.data.imageset import ImageSet
+from depthguard.data.uploads import are_photographs
 from depthguard.models.classifier import Classifier, Profile
 from depthguard.numerics.noise import generator
 
@@ -50,6 +52,11 @@ class FitContext:
     def victim(self) -> Classifier:
         """The model, for attacks: with its own outputs, and the gradients of any stand-in."""
         return self.classifier.with_stand_in(self.stand_in)
+
+    @cached_property
+    def has_photographs(self) -> bool:
+        """Whether the clean images are files that are larger than the model's input."""
+        return are_photographs(self.clean, self.classifier)
 
     @property
     def profile(self) -> Profile:

@@ -17,13 +17,15 @@ _WELL_CAUGHT = 0.9
 def advice(guard: GuardFigures, failed: Sequence[str]) -> Advice:
     """The first sentence is the action."""
     chosen = _chosen_rate(guard)
-    fpr = chosen["fpr"]
+    fpr = None if chosen is None else chosen["fpr"]
 
     lines = []
     if failed:
         lines.append(f"Mend the failed self-check before you choose a rate: {'; '.join(failed)}.")
 
-    if fpr == guard["fpr"]:
+    if fpr is None:
+        lines.append("Do not rely on it: it caught none of these attacks, at any rate that was measured.")
+    elif fpr == guard["fpr"]:
         lines.append(f"Run it at {rate_text(fpr)} false alarms, as it is set now.")
     else:
         lines.append(f"Run it at {rate_text(fpr)} false alarms: give --fpr {fpr:g} to serve or scan.")
@@ -32,15 +34,22 @@ def advice(guard: GuardFigures, failed: Sequence[str]) -> Advice:
     if needed:
         lines.append(f"For {rate_text(HEADLINE_RATE)}, calibrate it on at least {needed} clean images.")
 
-    lines.append(_cost_and_catch(chosen))
-    lines += _weakest_family(guard, chosen)
+    lines.append(_cost_and_catch(chosen or guard["headline"]))
+    lines += _weakest_family(guard, chosen or guard["headline"])
 
     return Advice(fpr=fpr, text=lines)
 
 
-def _chosen_rate(guard: GuardFigures) -> AtRate:
-    """The headline's rate, or the lowest one that catches about as much of every family."""
+def _chosen_rate(guard: GuardFigures) -> AtRate | None:
+    """The headline's rate, or the lowest one that catches about as much of every family.
+
+    A rate that catches nothing is never chosen. If the headline's is one, it is the lowest that catches some.
+    """
     headline = guard["headline"]
+    useful = [at_rate for at_rate in guard["rates"].values() if at_rate["mean_caught"] != 0]
+    if headline["mean_caught"] == 0:
+        return min(useful, key=lambda at_rate: at_rate["fpr"], default=None)
+
     successes = [family["successes"] for family in guard["families"].values()]
     if min(successes, default=0) < FEW_SUCCESSES:
         return headline
@@ -48,7 +57,7 @@ def _chosen_rate(guard: GuardFigures) -> AtRate:
     def loss(at_rate: AtRate) -> float:
         return max(caught - at_rate["families"][name] for name, caught in headline["families"].items())
 
-    as_good = [at_rate for at_rate in guard["rates"].values() if loss(at_rate) <= _SMALL_LOSS]
+    as_good = [at_rate for at_rate in useful if loss(at_rate) <= _SMALL_LOSS]
 
     return min(as_good, key=lambda at_rate: at_rate["fpr"])
 

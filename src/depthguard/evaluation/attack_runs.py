@@ -1,14 +1,14 @@
 """One attack on the test images: which it tried, and with which it succeeded."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from depthguard.attacks.run import Attacked
+from depthguard.attacks.attacked import Attacked
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import open_adversarial, predictions, unpack_attacks
 from depthguard.data.splits import with_sources
@@ -27,8 +27,6 @@ class AttackRun:
     planned: Planned | None  # None for the user's own images
     tried: Tensor  # the sources that the model had right
     positives: ImageSet  # the attacks that fool it
-    # The user's rows whose source is not known. Each stands as its own.
-    untraced: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long))
 
     @property
     def family(self) -> str:
@@ -98,7 +96,7 @@ def supplied(
         )
         findings.append(Finding("warning", f"{name} holds images of unknown source", text))
 
-    run = AttackRun(name, None, rows.ids[fooled | right], rows[fooled], rows.ids[~traced])
+    run = AttackRun(name, None, rows.ids[fooled | right], rows[fooled])
 
     return run, findings
 

@@ -6,7 +6,7 @@ appear whole or not at all, and a process waits for a chunk that another one is 
 
 import hashlib
 import zipfile
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,11 @@ import numpy as np
 from filelock import FileLock
 
 from depthguard.atomic import replacing
+from depthguard.attacks.attacked import ARRAYS, Attacked
 from depthguard.attacks.registry import Attack
-from depthguard.attacks.run import Attacked, attack_images
+from depthguard.attacks.run import attack_images
 from depthguard.data.imageset import ImageSet
+from depthguard.data.uploads import file_preprocessing, open_files
 from depthguard.evaluation import cache_keys
 from depthguard.models.classifier import Classifier
 
@@ -60,6 +62,9 @@ class AttackCache:
         for part in images.chunks(_SMALLEST_CHUNK):
             digest.update(part.load().numpy().tobytes())
         digest.update(images.y.numpy().tobytes())
+        if attack.upload:
+            for file in open_files(images, file_preprocessing(self.classifier, images), attack.upload.side):
+                digest.update(repr(file.shape).encode() + file.numpy().tobytes())
         path = self.folder / f"{attack.name}-{digest.hexdigest()[:32]}.npz"
 
         probe = images[: cache_keys.PROBE_IMAGES].load(self.classifier.device)
@@ -71,7 +76,7 @@ class AttackCache:
             if attacked is None:
                 attacked = attack_images(self.classifier, images, attack, self.seed, self.rounded)
                 with replacing(path) as file:
-                    np.savez(file, logits=logits, **vars(attacked))
+                    np.savez(file, logits=logits, **attacked.arrays)
 
         return attacked
 
@@ -83,7 +88,7 @@ def _read(path: Path, logits: np.ndarray) -> Attacked | None:
             if not cache_keys.behaves_alike(file["logits"], logits):
                 return None
 
-            return Attacked(*(file[field.name] for field in fields(Attacked)))
+            return Attacked(*(file[key] for key in ARRAYS))
     except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
         return None
 

@@ -84,21 +84,29 @@ def weak_attacks(facts: Mapping[str, AttackFacts]) -> list[Finding]:
         return []
 
     weak = []
+    few = []
     for name in sorted(facts, key=lambda name: facts[name]["success"]["count"]):
         success = facts[name]["success"]
-        if success["count"] < max(FEW_SUCCESSES, _LOW_SUCCESS_RATE * success["of"]):
-            weak.append(f"{name} ({success['count']} of {success['of']})")
+        counted = f"{name} ({success['count']} of {success['of']})"
+        if success["of"] >= FEW_SUCCESSES and success["interval"][1] < _LOW_SUCCESS_RATE:
+            weak.append(counted)
+        elif success["count"] < FEW_SUCCESSES:
+            few.append(counted)
 
-    if not weak:
-        text = f"Each fooled the model on at least {FEW_SUCCESSES} images, and on a tenth of those it tried."
-        return [Finding("ok", "The attacks are strong enough to count", text)]
+    findings = []
+    if weak:
+        text = (
+            f"These fool the model on under a tenth of the images: {_listed(weak)}. Raise the budget. "
+            "An attack with no success has no score, and is in no mean."
+        )
+        findings.append(Finding("warning", "Some attacks are too weak", text))
+    if few:
+        text = f"Under {FEW_SUCCESSES} successes say little: {_listed(few)}. Attack more images."
+        findings.append(Finding("warning", "Too few images were attacked", text))
 
-    text = (
-        f"Too few successes to mean much: {_listed(weak)}. Attack more images or raise the budget. "
-        "An attack with none has no score, and is in no mean."
-    )
+    text = f"Each fooled the model on at least {FEW_SUCCESSES} images."
 
-    return [Finding("warning", "Some attacks are too weak", text)]
+    return findings or [Finding("ok", "The attacks are strong enough to count", text)]
 
 
 def clean_against_clean(first: np.ndarray, again: np.ndarray, guard: str) -> Finding:

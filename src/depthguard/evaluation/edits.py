@@ -7,6 +7,8 @@ from torch import Tensor
 
 from depthguard.data import corruptions
 from depthguard.data.imageset import ImageSet
+from depthguard.data.uploads import Encoder, open_files, uploaded, working_side
+from depthguard.models.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,15 @@ class Edit:
 
     def applied_to(self, images: ImageSet) -> ImageSet:
         return replace(images, read=lambda rows: self(images.read(rows)))
+
+    def applied_to_files(self, images: ImageSet, preprocessing: Preprocessing) -> ImageSet:
+        """As a sender makes it: on the file, before the resize."""
+
+        def read(rows: Tensor) -> Tensor:
+            files = open_files(replace(images, rows=rows), preprocessing, working_side(images.shape))
+            return uploaded([self(file[None])[0] for file in files], Encoder(), preprocessing)
+
+        return replace(images, read=read)
 
 
 # By their names in the results.

@@ -34,7 +34,7 @@ def evaluate(
     guards: Guard | Iterable[Guard] | Mapping[str, Guard],
     data: Any,
     *,
-    suite: str = "quick",
+    suite: str | None = None,
     attacks: str | Iterable[str] = (),
     adversarial: Any = (),
     out: Folder = None,
@@ -55,7 +55,8 @@ def evaluate(
     Args:
         guards: One fitted guard, several, or a mapping that names them. They must share a model.
         data: Clean test images that no guard has seen, with labels if you have them.
-        suite: A named list of attacks, such as "quick", "broad" or "none".
+        suite: A named list of attacks, such as "broad" or "none". By default it is "uploads" for files that
+            are larger than the model's input, and else "quick".
         attacks: Attack specs to add to the suite.
         adversarial: Your own attacked images: an attack's output, a path to one, or a list of these.
         out: A folder for results.json, scores.npz, report.html and the cache.
@@ -160,8 +161,9 @@ def _shared_classifier(guards: Mapping[str, Guard]) -> Classifier:
             )
 
     classifier = guards[first_name].classifier.with_witness(None).with_outputs(first.classifier.outputs)
+    classifier.preprocessing = first.classifier.preprocessing
 
-    return classifier.for_shape(first.classifier.preprocessing.shape)
+    return classifier
 
 
 def _same_model(first: FittedGuard, other: FittedGuard) -> bool:
@@ -173,6 +175,10 @@ def _same_model(first: FittedGuard, other: FittedGuard) -> bool:
     theirs = other.record.model
     named_outputs = {ours.outputs.name, theirs.outputs.name} - {None}
     if identity(ours) != identity(theirs) or len(named_outputs) > 1:
+        return False
+
+    resizes = [guard.classifier.preprocessing.resize for guard in (first, other)]
+    if resizes[0] and resizes[1] and not resizes[0].agrees_with(resizes[1]):
         return False
 
     # A guard of format version 1 has no probes.

@@ -12,6 +12,7 @@ from torch import Tensor
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import open_images, predictions, with_ids, with_labels
 from depthguard.data.splits import shuffled
+from depthguard.data.uploads import are_photographs
 from depthguard.errors import DepthguardError
 from depthguard.evaluation import attack_runs, checks, metrics
 from depthguard.evaluation.attack_runs import AttackRun
@@ -35,12 +36,14 @@ class EvaluationSet:
 
     classifier: Classifier
     settings: Settings
+    suite: str
     cache: AttackCache
     known: Tensor  # the images that fitted or calibrated a guard, which cannot test it
     given: ImageSet  # all the user's test images
     clean: ImageSet  # those in use: the negatives
     attacked: ImageSet  # the first of these
     right: Tensor  # which of `attacked` the model has right
+    has_photographs: bool  # files that are larger than the model's input
     accuracy: float | None
     planned: list[Planned]
     findings: list[Finding]
@@ -133,7 +136,11 @@ def prepare(classifier: Classifier, data: Any, known: Tensor, settings: Settings
     if len(given) < 2:
         raise DepthguardError("the test data has one distinct image: give a few hundred")
 
-    suite = SUITES[settings.suite]
+    has_photographs = are_photographs(given, classifier)
+    can_upload = has_photographs and settings.rounded
+    name = settings.suite or ("uploads" if can_upload and _has_gradients(classifier, given) else "quick")
+
+    suite = SUITES[name]
     n_classes = classifier.profile(given.shape).n_classes
     planned, findings = plan(suite, settings.attacks, given.shape, n_classes)
     planned = _runnable(planned, classifier, given, findings)
@@ -163,12 +170,14 @@ def prepare(classifier: Classifier, data: Any, known: Tensor, settings: Settings
     return EvaluationSet(
         classifier=classifier,
         settings=settings,
+        suite=name,
         cache=AttackCache(settings.cache, classifier, settings.seed, settings.rounded),
         known=known,
         given=given,
         clean=clean,
         attacked=clean[:n_attacked],
         right=right[:n_attacked],
+        has_photographs=has_photographs,
         accuracy=accuracy,
         planned=planned,
         findings=findings,

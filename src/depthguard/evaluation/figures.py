@@ -20,7 +20,7 @@ from depthguard.evaluation.schema import (
     WorstCase,
     rate_key,
 )
-from depthguard.evaluation.worst_case import BestAttacks, best_attacks
+from depthguard.evaluation.worst_case import BestAttacks, best_attacks, most_passed
 
 _AVERAGED_METRICS = ("auroc", "aupr", "fpr_at_95_tpr", "tnr_at_90_tpr", "tnr_at_99_tpr", "best_accuracy")
 _AVERAGED_COUNTS = ("detected", "evaded")
@@ -35,9 +35,13 @@ def guard_figures(scores: GuardScores, facts: Mapping[str, AttackFacts]) -> Guar
     attacks = {name: _attack(scores.outcomes[name], scores, resolved) for name in facts}
     scored = {name: result for name, result in attacks.items() if result}
     families = _families(scored, facts)
-    best = best_attacks(scores.outcomes, facts)
+    found = best_attacks(scores.outcomes, facts)
+    best = most_passed(found, own_rate)
 
-    by_rate = {rate_key(fpr): rates.at_rate(fpr, scores, scored, families, best) for fpr in resolved}
+    by_rate = {
+        rate_key(fpr): rates.at_rate(fpr, scores, scored, families, most_passed(found, fpr))
+        for fpr in resolved
+    }
 
     return GuardFigures(
         detector=described["detector"],

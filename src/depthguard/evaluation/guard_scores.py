@@ -11,10 +11,11 @@ from torch import Tensor
 
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import predictions
+from depthguard.data.uploads import file_preprocessing
 from depthguard.errors import DepthguardError
 from depthguard.evaluation import attack_runs, checks, metrics
 from depthguard.evaluation.attack_runs import AttackRun
-from depthguard.evaluation.edits import BENIGN
+from depthguard.evaluation.edits import BENIGN, Edit
 from depthguard.evaluation.evaluation_set import EvaluationSet
 from depthguard.evaluation.evasion.probing import probing_study
 from depthguard.evaluation.evasion.study import study
@@ -47,7 +48,6 @@ class Outcome:
     positives: Verdicts | None  # None if the attack never succeeded
     sources: np.ndarray  # of the positives
     tried: np.ndarray
-    untraced: np.ndarray
     trained_on: bool | None
     examples: list[Example]
 
@@ -89,7 +89,6 @@ class GuardScores:
             positives=verdicts,
             sources=run.positives.ids.numpy(),
             tried=run.tried.numpy(),
-            untraced=run.untraced.numpy(),
             trained_on=_trained_on(guard, run, given),
             examples=examples,
         )
@@ -129,7 +128,7 @@ def measure(name: str, guard: Guard, test_set: EvaluationSet) -> GuardScores:
 
     edited = {}
     for edit_name, edit in track(BENIGN.items(), "Honest edits", len(BENIGN)):
-        edited[edit_name] = guard.check(edit.applied_to(sample[:_MOST_EDITED]))
+        edited[edit_name] = guard.check(_edited(test_set, edit))
 
     adaptive = None
     probing = None
@@ -154,6 +153,14 @@ def measure(name: str, guard: Guard, test_set: EvaluationSet) -> GuardScores:
         probing=probing,
         findings=findings,
     )
+
+
+def _edited(test_set: EvaluationSet, edit: Edit) -> ImageSet:
+    images = test_set.attacked[:_MOST_EDITED]
+    if not test_set.has_photographs:
+        return edit.applied_to(images)
+
+    return edit.applied_to_files(images, file_preprocessing(test_set.classifier, images))
 
 
 def _trained_on(guard: Guard, run: AttackRun, given: Set[str] | None) -> bool | None:

@@ -33,7 +33,7 @@ def assemble(test_set: EvaluationSet, all_scores: Sequence[GuardScores]) -> Resu
         depthguard=__version__,
         date=datetime.now(UTC).isoformat(timespec="seconds"),
         command=settings.command,
-        suite=settings.suite,
+        suite=test_set.suite,
         setting=settings.setting,
         rounded=bool(settings.rounded),
         seed=int(settings.seed),

@@ -103,7 +103,7 @@ class AtRate(TypedDict):
 
 
 class Advice(TypedDict):
-    fpr: float
+    fpr: float | None  # None if it caught nothing at any rate
     text: list[str]
 
 

@@ -22,7 +22,7 @@ USUAL_RATES = (0.05, 0.01, 0.005, 0.001)
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    suite: str
+    suite: str | None  # None leaves the choice to the images
     attacks: Sequence[str]
     rates: Sequence[float]  # the false-alarm rates to report at
     max_attacked: int | None
@@ -38,7 +38,8 @@ class Settings:
     gate: Gate | None = None
 
     def __post_init__(self) -> None:
-        specs.lookup(self.suite, SUITES, "suite")
+        if self.suite is not None:
+            specs.lookup(self.suite, SUITES, "suite")
         check_limit("max_attacked", self.max_attacked)
         check_limit("max_clean", self.max_clean)
 

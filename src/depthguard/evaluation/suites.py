@@ -7,6 +7,7 @@ from importlib.util import find_spec
 
 from depthguard import specs
 from depthguard.attacks.registry import Attack, customary_budget
+from depthguard.data.uploads import working_side
 from depthguard.errors import DepthguardError
 from depthguard.evaluation.findings import Finding
 from depthguard.models.preprocessing import Shape
@@ -149,6 +150,24 @@ def broad(shape: Shape, n_classes: int) -> list[str]:
     ]
 
 
+def uploads(shape: Shape, n_classes: int) -> list[str]:
+    """Attacks on the file, through an encoder and the resize. Lengths are in the file's pixels."""
+    side = max(shape[1:])
+    shift = max(round(1.5 * side / 128, 1), 1)
+    attacks = [
+        "pgd:eps=3/255,steps=15,upload=png",
+        "pgd:eps=4/255,steps=15,upload=jpeg75",
+        f"smooth:eps=8/255,scale={max(side // 16, 4)},steps=15,upload=jpeg90",
+        f"flow:shift={shift:g},steps=15,upload=jpeg90",
+        "colour:eps=16/255,steps=15,upload=jpeg90",
+        "patch:steps=15,upload=jpeg90",
+        "cw:target=random,confidence=5,steps=15,searches=2,upload=png",
+        "substitute:eps=16/255,upload=jpeg90",
+    ]
+
+    return [f"{spec},file_side={working_side(shape)}" for spec in attacks]
+
+
 def hamper_paper(shape: Shape, n_classes: int) -> list[str]:
     """Picot et al. 2023, §4.1, with fewer steps in the iterated attacks."""
     linf = (0.0315, 0.0625, 0.125, 0.25, 0.3125, 0.5)
@@ -223,6 +242,7 @@ _UNLIKE_THE_PAPER = Finding(
 
 SUITES = {
     "quick": Suite(quick, 200, 2000),
+    "uploads": Suite(uploads, 200),
     "broad": Suite(broad),
     "hamper-paper": Suite(hamper_paper, note=_UNLIKE_THE_PAPER),
     "attackdist-paper": Suite(attackdist_paper),
@@ -302,6 +322,8 @@ def _short_name(attack: Attack) -> str:
         words.append(budget_text(attack.norm, attack.eps))
     if attack.survival:
         words.append(f"({'+'.join(attack.survival.changes)})")
+    if attack.upload:
+        words.append(f"as {attack.upload.encoder}")
     return " ".join(words)
 
 
@@ -310,7 +332,10 @@ def _parse(spec: str, shape: Shape) -> Attack:
         raise DepthguardError(
             "adaptive is aimed at one guard: use --suite adaptive, or pass a file from `attack --against`"
         )
-    return Attack.parse(spec).for_images(shape)
+
+    # The customary budget in L1 or L2 grows with each file.
+    attack = Attack.parse(spec)
+    return attack if attack.upload and attack.norm != INF else attack.for_images(shape)
 
 
 def _like_digits(shape: Shape) -> bool:

@@ -51,10 +51,11 @@ def _detection(guard: GuardFigures) -> list[str]:
         lines.append(f"That is the mean over {overall['attacks']} attacks, whose mean AUROC is {area}.")
         lines.append(_worst_attack(guard))
 
-    if overall["attacks"] > 1 and headline["any_attack_passes"]:
+    passes = headline["any_attack_passes"]
+    if overall["attacks"] > 1 and passes:
         lines.append(
             f"At {rate}, an attacker who tries them all on each image gets a wrong label past the guard on "
-            f"{percent(rate_of(headline['any_attack_passes']))} of images."
+            f"{percent(rate_of(passes))} of {passes['of']:,} images."
         )
 
     lines.append(

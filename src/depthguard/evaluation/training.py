@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from depthguard.attacks.run import Attacked
+from depthguard.attacks.attacked import Attacked
 from depthguard.data.imageset import ImageSet
 from depthguard.detectors.registry import parse_detector
 from depthguard.errors import DepthguardError

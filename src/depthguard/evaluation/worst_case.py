@@ -1,6 +1,6 @@
 """Each image's most successful attack: what an attacker gets by trying them all."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,9 +30,23 @@ class BestAttacks:
         return metrics.share((self.highest_p_value > fpr).sum(), self.n_tried)
 
 
-def best_attacks(outcomes: Mapping[str, Outcome], facts: Mapping[str, AttackFacts]) -> BestAttacks | None:
-    """None if no attack succeeded on an image that can be counted."""
-    images = _counted_images(outcomes, facts)
+def best_attacks(outcomes: Mapping[str, Outcome], facts: Mapping[str, AttackFacts]) -> list[BestAttacks]:
+    """One for each set of images on which some attack succeeded.
+
+    The user's files may come from other images than the generated attacks. Pooled, each would dilute the
+    other, so a figure takes whichever set is worst for the guard.
+    """
+    found = [_best_on(images, outcomes) for images in _sets_of_images(outcomes, facts)]
+
+    return [best for best in found if len(best.lowest_score)]
+
+
+def most_passed(found: Sequence[BestAttacks], fpr: float) -> BestAttacks | None:
+    """The set in which the largest share of images gets past. Of equals, it is the first."""
+    return max(found, key=lambda best: metrics.rate_of(best.passes(fpr)), default=None)
+
+
+def _best_on(images: np.ndarray, outcomes: Mapping[str, Outcome]) -> BestAttacks:
     fooled = np.zeros(len(images), bool)
     lowest_score = np.full(len(images), np.inf)
     highest_p_value = np.zeros(len(images))
@@ -47,21 +61,12 @@ def best_attacks(outcomes: Mapping[str, Outcome], facts: Mapping[str, AttackFact
         np.minimum.at(lowest_score, positions, outcome.positives.score[rows])
         np.maximum.at(highest_p_value, positions, outcome.positives.p_value[rows])
 
-    if not fooled.any():
-        return None
-
     return BestAttacks(len(images), lowest_score[fooled], highest_p_value[fooled])
 
 
-def _counted_images(outcomes: Mapping[str, Outcome], facts: Mapping[str, AttackFacts]) -> np.ndarray:
-    """The sorted identities of the clean images that the attacks are merged over."""
-    # The user's files may come from other images than the generated attacks, and would dilute them.
-    tried = [outcome.tried for name, outcome in outcomes.items() if facts[name]["spec"]]
+def _sets_of_images(outcomes: Mapping[str, Outcome], facts: Mapping[str, AttackFacts]) -> list[np.ndarray]:
+    """The sorted identities of the clean images of the generated attacks, and then of each of the user's."""
+    generated = [outcome.tried for name, outcome in outcomes.items() if facts[name]["spec"]]
+    supplied = [outcome.tried for name, outcome in outcomes.items() if not facts[name]["spec"]]
 
-    if not tried:
-        for outcome in outcomes.values():
-            # A row of unknown source would count its image once for every file that it is in.
-            unknown = np.isin(outcome.tried, outcome.untraced) & (len(outcomes) > 1)
-            tried.append(outcome.tried[~unknown])
-
-    return np.unique(np.concatenate([np.empty(0, np.int64), *tried]))
+    return [np.unique(tried) for tried in ([np.concatenate(generated)] if generated else []) + supplied]

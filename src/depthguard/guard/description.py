@@ -49,7 +49,7 @@ def _model(model: ModelFacts) -> dict[str, Any]:
         "std": model.preprocessing.std,
         "bgr": model.preprocessing.bgr,
         "bits": model.preprocessing.bits,
-        "always_resize": model.preprocessing.always_resize,
+        "resize": model.preprocessing.resize and str(model.preprocessing.resize),
         "output": model.outputs.name,
         "probabilities": model.outputs.probabilities,
         "accuracy": model.accuracy,

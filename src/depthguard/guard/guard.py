@@ -136,8 +136,9 @@ class Guard:
         """Give a verdict for each image.
 
         Args:
-            images: A batch of uint8 pixels or of floats in [0, 1], a PIL picture, a Dataset, a DataLoader
-                or a path. A file is flagged if any of its frames is, with or without its transparency.
+            images: A file's bytes, an open file, a path, a PIL picture, or a list of these. Or a batch of
+                uint8 pixels or of floats in [0, 1], a Dataset or a DataLoader. A file is flagged if any of
+                its frames is, with or without its transparency, upright or as it is stored.
             fpr: Overrides the guard's false-alarm rate for this call. The p-values do not depend on it,
                 except by rounding at the threshold.
             explain: Also report what each group of signals added to the score.

@@ -4,7 +4,6 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from depthguard.errors import DepthguardError, warn
@@ -14,7 +13,10 @@ from depthguard.guard.witness import paired
 from depthguard.models.classifier import Classifier, Source
 from depthguard.models.fingerprint import has_fingerprint
 from depthguard.models.locations import possible_sources
+from depthguard.models.picture_functions import OwnFunction
+from depthguard.models.preprocessing import same_values
 from depthguard.models.probes import answers_alike
+from depthguard.models.resizing import Resize
 from depthguard.models.sources import for_second_model, load_classifier, must_be_named, why_it_must_be_named
 
 
@@ -181,7 +183,9 @@ def _matched(facts: ModelFacts, role: Role, classifier: Classifier) -> Classifie
     bits = classifier.preprocessing.bits or facts.preprocessing.bits
 
     matched = classifier.with_outputs(facts.outputs)
-    matched.preprocessing = replace(facts.preprocessing, bits=bits)
+    matched.preprocessing = replace(
+        facts.preprocessing, bits=bits, resize=_matched_resize(facts, role, classifier)
+    )
     matched.classes = classifier.classes or facts.classes
 
     if facts.probes is not None and not answers_alike(matched, facts.probes):
@@ -193,11 +197,42 @@ def _matched(facts: ModelFacts, role: Role, classifier: Classifier) -> Classifie
     return matched
 
 
+def _matched_resize(facts: ModelFacts, role: Role, classifier: Classifier) -> Resize | None:
+    """The guard's own. One that the user gives must agree with it, unless the guard has none."""
+    given = classifier.preprocessing.resize
+    fitted = facts.preprocessing.resize
+    if role is WITNESS:
+        return fitted
+    if fitted is None:
+        return given and given.at_size(facts.preprocessing.shape[1:])
+
+    if isinstance(fitted, OwnFunction):
+        if not isinstance(given, OwnFunction) or given.measured is None:
+            raise DepthguardError(
+                f"this guard's images go through {fitted}, which a guard file never imports: "
+                "name it with --preprocess file.py:function, or give the classifier preprocess="
+            )
+        if not given.agrees_with(fitted):
+            raise DepthguardError(
+                f"this guard was fitted with {fitted}, and the one given makes other pixels: "
+                "give the same, or fit a new guard"
+            )
+        return replace(fitted, measured=given.measured)
+
+    if given is not None and given.is_chosen and not given.agrees_with(fitted):
+        raise DepthguardError(
+            f"this guard was fitted with the resize '{fitted}', not '{given}': "
+            "give the same, leave it out, or fit a new guard"
+        )
+
+    return fitted
+
+
 def _check_normalisation(facts: ModelFacts, role: Role, classifier: Classifier) -> None:
     for name, neutral in (("mean", 0), ("std", 1)):
         given = getattr(classifier.preprocessing, name)
         fitted = getattr(facts.preprocessing, name)
-        if given is not None and not _agree(given, fitted or (neutral,)):
+        if given is not None and not same_values(given, fitted or (neutral,)):
             raise DepthguardError(
                 f"this guard's {role.name} was fitted with the normalisation {name}={fitted}, not {given}: "
                 "give the same, or leave it out"
@@ -210,7 +245,6 @@ def _check_options(facts: ModelFacts, role: Role, classifier: Classifier) -> Non
     fitted = facts.preprocessing
     options = [
         ("bgr", given.bgr or None, fitted.bgr),
-        ("always_resize", given.always_resize, fitted.always_resize),
         ("probabilities", classifier.outputs.probabilities, facts.outputs.probabilities),
         ("output", classifier.outputs.name, _fitted_output(facts, classifier)),
     ]
@@ -234,9 +268,3 @@ def _fitted_output(facts: ModelFacts, classifier: Classifier) -> str | None:
 
 def _last_part(source: str) -> str:
     return source.rpartition(":")[2]
-
-
-def _agree(a: tuple[float, ...], b: tuple[float, ...]) -> bool:
-    """A single value stands for every channel."""
-    comparable = len(a) == len(b) or 1 in (len(a), len(b))
-    return comparable and np.allclose(a, b, atol=1e-6)

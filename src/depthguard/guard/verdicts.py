@@ -19,8 +19,9 @@ _FLOAT_SHARE = 0.01  # of a score's own size, which limits its precision when th
 class Verdicts:
     """What ``Guard.check`` found: NumPy arrays, with one entry for each image.
 
-    A file with transparency or several frames can be read in several ways. Its label is that of the first
-    frame without transparency, and the rest is that of its most suspicious reading.
+    A file with transparency, an orientation tag or several frames can be read in several ways. Its label
+    and logits are those of the first frame, upright and without transparency. The rest is that of its most
+    suspicious reading.
 
     Attributes:
         label: The model's prediction.
@@ -31,6 +32,7 @@ class Verdicts:
         signals: With ``explain=True``, what each group of signals added to the score.
         class_name: The name of the prediction, if the classifier names its classes.
         confidence: The softmax probability of the prediction, or 0 if the model gave NaN.
+        logits: The model's own answer, N×classes, for the pixels that gave the label.
 
     Example:
         >>> verdicts = guard.check(images)
@@ -44,6 +46,7 @@ class Verdicts:
     signals: dict[str, np.ndarray] = field(default_factory=dict)
     class_name: np.ndarray | None = None
     confidence: np.ndarray | None = None
+    logits: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.label)
@@ -70,7 +73,9 @@ def judge(guard: FittedGuard, x: Tensor, rate: float, *, explain: bool) -> Verdi
             score[row] = threshold
 
     p_value = calibration.p_values(score, label)
-    return Verdicts(label, score, p_value, flagged=p_value <= rate, signals=signals, confidence=confidence)
+    return Verdicts(
+        label, score, p_value, p_value <= rate, signals, confidence=confidence, logits=_array(logits)
+    )
 
 
 def join(batches: Sequence[Verdicts]) -> Verdicts:
@@ -79,6 +84,7 @@ def join(batches: Sequence[Verdicts]) -> Verdicts:
     for name in batches[0].signals:
         signals[name] = np.concatenate([batch.signals[name] for batch in batches])
     confidences = [batch.confidence for batch in batches if batch.confidence is not None]
+    logits = [batch.logits for batch in batches if batch.logits is not None]
 
     return Verdicts(
         label=np.concatenate([batch.label for batch in batches]),
@@ -87,13 +93,14 @@ def join(batches: Sequence[Verdicts]) -> Verdicts:
         flagged=np.concatenate([batch.flagged for batch in batches]),
         signals=signals,
         confidence=np.concatenate(confidences) if confidences else None,
+        logits=np.concatenate(logits) if logits else None,
     )
 
 
 def merge_readings(verdicts: Verdicts, counts: Sequence[int] | np.ndarray) -> Verdicts:
     """One verdict for each image, from rows that hold ``counts`` readings of each in turn.
 
-    The label and its confidence are the first reading's. All else is that of the most suspicious one.
+    The model's answer is the first reading's. All else is that of the most suspicious one.
     """
     owners = np.repeat(np.arange(len(counts)), counts)
     first = np.cumsum(counts) - counts
@@ -107,6 +114,7 @@ def merge_readings(verdicts: Verdicts, counts: Sequence[int] | np.ndarray) -> Ve
         signals={name: values[worst] for name, values in verdicts.signals.items()},
         class_name=None if verdicts.class_name is None else verdicts.class_name[first],
         confidence=None if verdicts.confidence is None else verdicts.confidence[first],
+        logits=None if verdicts.logits is None else verdicts.logits[first],
     )
 
 

@@ -1,6 +1,7 @@
 """Pairing a model with its witness, a second model that must mean the same by each class."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -25,7 +26,10 @@ def paired(classifier: Classifier, witness: Classifier) -> Classifier:
             f"the witness is on {witness.device} and the model on {classifier.device}: put both on one device"
         )
 
-    return classifier.with_witness(witness.with_witness(None).normalised_like(classifier))
+    second = witness.with_witness(None).normalised_like(classifier)
+    second.preprocessing = replace(second.preprocessing, resize=None)  # it sees the model's pixels
+
+    return classifier.with_witness(second)
 
 
 def check_agreement(classifier: Classifier, witness: Classifier, images: ImageSet) -> None:

@@ -17,8 +17,10 @@ from depthguard.models.function_models import FunctionModel
 from depthguard.models.gradients import NoGradients, input_gradient, no_gradients, with_gradient_of
 from depthguard.models.layers import Tap
 from depthguard.models.outputs import Outputs, as_logits, class_count, find_candidates
+from depthguard.models.picture_functions import OwnFunction, PictureFunction
 from depthguard.models.preprocessing import Preprocessing, Shape
 from depthguard.models.profiling import Profile, measure_profile
+from depthguard.models.resizing import Interpolation, Mode
 from depthguard.models.runtime import Runtime, run_with_taps
 from depthguard.numerics.noise import generator
 
@@ -44,12 +46,17 @@ class Classifier:
             returns an array, a list of rows or a tensor.
         mean: Subtracted from pixels in [0, 1]: one number, or one for each channel.
         std: Divides the pixels after that. Leave both out if the model normalises its own input.
-        size: A side, or ``(height, width)``. Images of another size are resized and centre-cropped.
+        size: The model's input: a side, or ``(height, width)``.
+        resize: How your service gives an image that size: ``"crop"``, ``"stretch"`` or ``"letterbox"``.
+            Without this or ``preprocess``, images of another size are refused.
+        interpolation: For ``resize``: ``"nearest"``, ``"bilinear"`` (the default), ``"bicubic"`` or
+            ``"lanczos"``, as in Pillow.
+        preprocess: In place of those three, your own function from a PIL picture to the model's pixels: a
+            picture, a uint8 H×W×C array, or a float C×H×W tensor. If it normalises, leave out ``mean`` and
+            ``std``. Files go through it, and an array of the model's size does not.
         classes: A name for each class.
         bits: The depth of the sensor, such as 12, for images that are stored in 16 bits.
         bgr: The model takes blue, green, red. Images, ``mean`` and ``std`` are still given as RGB.
-        always_resize: Resize and crop a file even if it has the model's size, as hub libraries do. By
-            default it is left as it is, with a warning if the library would have cropped it.
         output: The position or key of the logits, if the model returns several tensors.
         probabilities: True if the model ends in a softmax, or in one sigmoid. False if its outputs are
             logits, however they look. By default, outputs that look like probabilities are refused.
@@ -76,10 +83,12 @@ class Classifier:
         std: Any = None,
         *,
         size: int | tuple[int, int] | None = None,
+        resize: Mode | None = None,
+        interpolation: Interpolation | None = None,
+        preprocess: PictureFunction | None = None,
         classes: Sequence[str] | None = None,
         bits: int | None = None,
         bgr: bool = False,
-        always_resize: bool | None = None,
         output: int | str | None = None,
         probabilities: bool | None = None,
         channels_last: bool | None = None,
@@ -88,7 +97,14 @@ class Classifier:
         self.model = _as_module(model, channels_last)
         self.classes = None if classes is None else tuple(map(str, classes))
         self.preprocessing = Preprocessing().overridden(
-            mean, std, size, bits=bits, bgr=bgr, always_resize=always_resize
+            mean,
+            std,
+            size,
+            resize=resize,
+            interpolation=interpolation,
+            preprocess=preprocess,
+            bits=bits,
+            bgr=bgr,
         )
         self.outputs = self.outputs_given(output, probabilities)
         self.stand_in = checked_stand_in(stand_in)
@@ -182,13 +198,15 @@ class Classifier:
             if isinstance(module, nn.Conv2d):
                 return module.in_channels
 
+        if isinstance(self.preprocessing.resize, OwnFunction):
+            return self.preprocessing.resize.channels
+
         return len(self.preprocessing.mean) if self.preprocessing.mean else 3
 
     def for_shape(self, shape: Shape) -> Self:
         """A wrapper around the same model, which reads every image at this shape."""
         settled = copy.copy(self)
-        always_resize = bool(self.preprocessing.always_resize)
-        settled.preprocessing = replace(self.preprocessing.for_shape(shape), always_resize=always_resize)
+        settled.preprocessing = self.preprocessing.for_shape(shape)
         if self.witness is not None:
             settled.witness = self.witness.for_shape(shape)
 

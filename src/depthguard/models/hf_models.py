@@ -1,21 +1,18 @@
 """``hf:NAME``: a transformers image classifier, from Hugging Face or a folder. No remote code runs."""
 
+import json
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
-from PIL import Image
 from torch import nn
 
 from depthguard.errors import DepthguardError, first_line, import_extra
 from depthguard.models.classifier import Classifier
+from depthguard.models.hub_resizing import HfProcessor
 from depthguard.models.outputs import multi_label
 from depthguard.models.preprocessing import Preprocessing
-
-_PROBE = (600, 900)  # the test pictures' height and width
-_RAMP_RISE = 120  # grey levels along each side of a test picture
 
 
 def load_hf(name: str, *, trusts_logits: bool = False) -> Classifier:
@@ -44,15 +41,18 @@ def load_hf(name: str, *, trusts_logits: bool = False) -> Classifier:
             f"hf:{name} has no trained weights for {missing[0]}: choose a model fine-tuned for classification"
         )
 
+    channels = getattr(model.config, "num_channels", 3)
+    resize = HfProcessor(json.loads(processor.to_json_string()), "L" if channels == 1 else "RGB")
     try:
-        preprocessing, is_bgr = measure_processor(processor, getattr(model.config, "num_channels", 3))
+        with _quiet(transformers.logging):
+            preprocessing = _preprocessing(resize, channels)
     except Exception as error:
         raise DepthguardError(
-            f"cannot reproduce the {type(processor).__name__} of hf:{name} ({first_line(error)[:120]}): "
-            "build the model in a function, and give --model file.py:factory with --mean, --std and --size"
+            f"cannot use the {type(processor).__name__} of hf:{name} ({first_line(error)[:120]}): "
+            "build the model in a function, and give --model file.py:factory with --preprocess"
         ) from error
 
-    if is_bgr:
+    if resize.gives_bgr:
         model.register_forward_pre_hook(_to_bgr)
 
     classifier = Classifier(model.float(), classes=_class_names(model.config))
@@ -103,69 +103,15 @@ def _class_names(config: Any) -> list[str] | None:
     return names
 
 
-def measure_processor(processor: Any, channels: int) -> tuple[Preprocessing, bool]:
-    """What an image processor does, and whether it turns RGB into BGR.
+def _preprocessing(resize: HfProcessor, channels: int) -> Preprocessing:
+    given = len(resize.measured.probed(resize.mode)[0])
+    if given != channels:
+        raise ValueError(f"it gives {given} channel(s), and the model takes {channels}")
 
-    The same config key means different things from one family of models to the next, so this watches the
-    processor at work on test pictures instead of reading its settings.
-    """
+    mean, std = resize.measured.normalisation or ((0.0,), (1.0,))
+    repeats = channels // len(mean)
 
-    def process(pixels: np.ndarray) -> np.ndarray:
-        picture = Image.fromarray(np.broadcast_to(pixels, (*_PROBE, 3)).round().astype(np.uint8))
-        outputs = processor(picture.convert("L" if channels == 1 else "RGB"))
-        if "pixel_values" not in outputs:
-            raise ValueError(f"it gives {', '.join(outputs)}, not pixel_values")
-
-        output = np.asarray(outputs["pixel_values"][0], float)
-        if output.ndim != 3 or len(output) != channels:
-            raise ValueError(f"it gives shape {output.shape}, not one image of {channels} channel(s)")
-        return output
-
-    def process_colour(*colour: int) -> np.ndarray:
-        output = process(np.array(colour))
-        return output[:, output.shape[1] // 2, output.shape[2] // 2]
-
-    # Flat colours show the normalisation and the order of the channels.
-    black = process_colour(0, 0, 0)
-    gain = process_colour(255, 255, 255) - black
-    if not (gain > 0).all():
-        raise ValueError("it does not scale every image alike")
-
-    red = (process_colour(255, 0, 0) - black) / gain
-    is_bgr = bool(red.argmax() == 2)
-    rgb_order = slice(None, None, -1 if is_bgr else 1)
-
-    # A ramp from corner to corner shows which share of each side is kept.
-    down = np.arange(_PROBE[0]) / _PROBE[0]
-    across = np.arange(_PROBE[1]) / _PROBE[1]
-    levels = _RAMP_RISE * (down[:, None] + across) + 8
-    ramp = process(levels[..., None])[0] / gain[0] * 255 / _RAMP_RISE
-
-    height, width = ramp.shape
-    keeps_whole_width = _slope(ramp.mean(0)) * width > 0.98
-    resized_height = round(1 / _slope(ramp.mean(1)))
-
-    preprocessing = Preprocessing(
-        mean=_tidy((-black / gain)[rgb_order]),
-        std=_tidy((1 / gain)[rgb_order]),
-        channels=channels,
-        size=None if ramp.shape == _PROBE else (height, width),
-        resize_arrays=True,
-        crop=None if keeps_whole_width else min(height / resized_height, 1.0),
-        interpolation=Image.Resampling(processor.resample or 0).name.lower(),
-        margin_rounds_down=True,
-    )
-    return preprocessing, is_bgr
-
-
-def _slope(ramp: np.ndarray) -> float:
-    inner = ramp[2:-2]  # the filter bends the ramp at the picture's edges
-    return float(np.polyfit(np.arange(len(inner)), inner, 1)[0])
-
-
-def _tidy(values: np.ndarray) -> tuple[float, ...]:
-    """Without float32's rounding error: 0.485, not 0.48500001."""
-    return tuple(float(f"{value:.6g}") + 0.0 for value in values)
+    return Preprocessing(mean * repeats, std * repeats, channels, resize.size, resize)
 
 
 def _to_bgr(_: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -5,21 +5,38 @@ work on. Normalisation comes last, inside each call of the model.
 """
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from depthguard.errors import DepthguardError, warn
+from depthguard.errors import DepthguardError
+from depthguard.models.picture_functions import OwnFunction, probe_picture
+from depthguard.models.resizing import (
+    BuiltIn,
+    Interpolation,
+    Mode,
+    Resize,
+    Size,
+    Window,
+    as_picture,
+    as_pixels,
+)
+from depthguard.numerics.norms import to_8_bit
 
 Shape = tuple[int, int, int]  # channels, height, width
 
 DEPTHS = range(8, 17)
+HOW_TO_RESIZE = (
+    "say how your service resizes, with --resize crop, stretch or letterbox (resize=), "
+    "or with --preprocess file.py:function (preprocess=)"
+)
 
+_ANY_SIZE = (61, 83)
 _PILLOW_MODES = {None: "RGB", 1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # by the number of channels
 
 
@@ -30,17 +47,9 @@ class Preprocessing:
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     channels: int | None = None
-    size: tuple[int, int] | None = None
-    # Files of another size are always resized. Arrays are refused, unless a size was asked for.
-    resize_arrays: bool = False
-    # The share of the shorter side that a central crop keeps. None stretches the whole image.
-    crop: float | None = 1.0
-    interpolation: str = "bilinear"
-    # Half of an odd margin is rounded to an even number, as in torchvision, or down, as in transformers.
-    margin_rounds_down: bool = False
-    # Resize and crop a file or a picture even if it has the model's size. An array of that size is final.
-    # None is as False, with a warning where that makes a difference.
-    always_resize: bool | None = None
+    size: Size | None = None
+    # Every file goes through it, and every array of another size. Without one, other sizes are refused.
+    resize: Resize | None = None
     # The depth of the sensor, for images that are stored in more than 8 bits. None is the file's own depth.
     bits: int | None = None
     # The model takes blue first. Images, and the mean and std, are RGB until the last step.
@@ -51,52 +60,113 @@ class Preprocessing:
         assert self.channels is not None and self.size is not None
         return (self.channels, *self.size)
 
+    @property
+    def file_mode(self) -> str:
+        """The Pillow mode in which a file goes into the resize."""
+        mode = _PILLOW_MODES[self.channels]
+        return mode if self.resize is None else self.resize.picture_mode(mode)
+
+    @property
+    def file_channels(self) -> int:
+        return Image.getmodebands(self.file_mode) if self.channels in _PILLOW_MODES else self.shape[0]
+
+    @cached_property
+    def keeps_sized_files(self) -> bool:
+        """Whether a file that has the model's size reaches it unchanged."""
+        if self.resize is None:
+            return True
+
+        readable = self if self.channels in _PILLOW_MODES else replace(self, channels=1)
+        probe = probe_picture(self.size or _ANY_SIZE, readable.file_mode)
+
+        return torch.equal(readable._resized(probe), as_pixels(probe))
+
+    @cached_property
+    def gives_levels(self) -> bool:
+        """Whether files become 8-bit pixels. A function that works on floats may give values in between."""
+        if not isinstance(self.resize, OwnFunction) or self.resize.size is None:
+            return True
+
+        pixels = self._resized(probe_picture(_ANY_SIZE, self.file_mode))
+        return torch.equal(to_8_bit(pixels), pixels)
+
     def for_shape(self, shape: Shape) -> Self:
         return replace(self, channels=shape[0], size=shape[1:])
 
     def overridden(
         self,
-        mean: Any,
-        std: Any,
-        size: Any,
+        mean: Any = None,
+        std: Any = None,
+        size: Any = None,
         *,
+        resize: Any = None,
+        interpolation: Any = None,
+        preprocess: Any = None,
         bits: Any = None,
         bgr: Any = False,
-        always_resize: Any = None,
     ) -> Self:
         """With whichever of these the user gave, checked."""
         if (mean is None) != (std is None):
             raise DepthguardError("only one of mean and std was given: give both, or neither")
+        if preprocess is not None and (resize is not None or interpolation is not None):
+            raise DepthguardError(
+                "--preprocess does all the resizing: leave out --resize and --interpolation"
+            )
 
         result = self
         if mean is not None:
             result = replace(result, mean=channel_values(mean, "mean"), std=channel_values(std, "std"))
         if size is not None:
-            result = replace(result, size=_height_and_width(size), resize_arrays=True)
+            result = replace(result, size=height_and_width(size))
         if bits is not None:
             result = replace(result, bits=_depth(bits))
         if _switch(bgr, "bgr"):
             result = replace(result, bgr=True)
-        if always_resize is not None:
-            result = replace(result, always_resize=_switch(always_resize, "always_resize"))
 
-        return result
+        if preprocess is not None:
+            return result._with_function(OwnFunction.of(preprocess), mean is not None, size is not None)
+
+        chosen = _chosen_resize(self.resize, resize, interpolation)
+        if chosen is not None and size is not None:
+            chosen = chosen.at_size(height_and_width(size))
+
+        return replace(result, resize=chosen)
 
     def fit_picture(self, picture: Image.Image) -> Tensor:
         """An 8-bit picture as C×H×W floats. Transparency is dropped, as by ``convert("RGB")``."""
         if self.channels not in _PILLOW_MODES:
             raise DepthguardError(f"the model takes {self.channels} channels, so give it arrays")
 
-        mode = _PILLOW_MODES[self.channels]
-        if "A" not in mode:
-            picture.info.pop("transparency", None)
-        if picture.mode != mode:
-            picture = picture.convert(mode)
+        pixels = self._resized(picture)
+        channels, height, width = pixels.shape
+        if self.channels not in (None, channels):
+            raise DepthguardError(
+                f"{self.resize} gives {channels} channel(s) and the model takes {self.channels}"
+            )
+        if self.size is None or self.size == (height, width):
+            return pixels
 
-        levels = np.atleast_3d(np.asarray(self._resize(picture)))
-        planes = levels.transpose(2, 0, 1).astype(np.float32, order="C")
+        sizes = f"{height}×{width} pixels and the model takes {self.size[0]}×{self.size[1]}"
+        if self.resize is None:
+            raise DepthguardError(f"it has {sizes}; {HOW_TO_RESIZE}")
+        raise DepthguardError(f"{self.resize} gives it {sizes}; a guard needs one size for every image")
 
-        return torch.from_numpy(planes / np.float32(255))
+    def fit_file(self, image: Tensor) -> Tensor:
+        """The C×H×W floats of a file, with any number of bands. Resizing goes through 8 bits."""
+        if image.shape[1:] == (self.size or image.shape[1:]) and self.keeps_sized_files:
+            return image
+        if len(image) in _PILLOW_MODES:
+            return replace(self, channels=self.channels or len(image)).fit_picture(as_picture(image))
+
+        grey = replace(self, channels=1)
+        return torch.cat([grey.fit_picture(as_picture(band)) for band in image.split(1)])
+
+    def fit_batch(self, x: Tensor) -> Tensor:
+        """N×C×H×W floats at the model's size. An array of that size is final, and others go as files do."""
+        if self.size is None or x.shape[2:] == self.size:
+            return x
+
+        return torch.stack([self.fit_file(image) for image in x.cpu()]).to(x.device)
 
     def fitted_shape(self, shape: Shape, description: str) -> Shape:
         """What ``fit_batch`` makes of images of this shape. A refusal calls them ``description``."""
@@ -107,41 +177,14 @@ class Preprocessing:
             )
 
         size = self.size or (height, width)
-        if size != (height, width) and not self.resize_arrays:
-            raise DepthguardError(
-                f"wrong size, {description}: the model takes {size[0]}×{size[1]} pixels; resize them, or set "
-                "its size (--size) to have that done"
-            )
+        wrong_size = f"wrong size, {description}: the model takes {size[0]}×{size[1]} pixels; resize them"
+        if size != (height, width):
+            if self.resize is None:
+                raise DepthguardError(f"{wrong_size}, or {HOW_TO_RESIZE}")
+            if isinstance(self.resize, Window) and not self.resize.takes_arrays:
+                raise DepthguardError(wrong_size)
 
         return (channels, *size)
-
-    def fit_batch(self, x: Tensor) -> Tensor:
-        """N×C×H×W floats at the model's size. They are resized as files are, through 8 bits."""
-        if self.size is None or x.shape[2:] == self.size:
-            return x
-
-        planes = x.mul(255).round().to(torch.uint8).flatten(0, 1).cpu().numpy()
-        resized = np.array([np.asarray(self._resize(Image.fromarray(plane))) for plane in planes])
-        levels = torch.from_numpy(resized).view(*x.shape[:2], *self.size)
-
-        return (levels / 255).to(x.device)
-
-    def window(self, width: int, height: int) -> tuple[float, float, float, float]:
-        """The part of a picture that is resized to ``size``: left, top, right and bottom.
-
-        Training pipelines resize to whole pixels and then cut out the centre. Resizing this window gives
-        the same pixels, without the intermediate picture, which is huge for a narrow strip.
-        """
-        assert self.size is not None
-        if self.crop is None:
-            return 0, 0, width, height
-
-        rows, columns = self.size
-        scale = max(_whole(columns / self.crop) / width, _whole(rows / self.crop) / height)
-        left, right = self._central_span(width, columns, scale)
-        top, bottom = self._central_span(height, rows, scale)
-
-        return left, top, right, bottom
 
     def check_normalisation(self, channels: int) -> None:
         if self.bgr and channels < 3:
@@ -162,36 +205,45 @@ class Preprocessing:
 
         return x
 
-    def _resize(self, picture: Image.Image) -> Image.Image:
-        """Resize and centre-crop. By default, a picture that has the model's size is left as it is."""
-        if self.size is None:
-            return picture
-        if picture.size == self.size[::-1] and not self.always_resize:
-            self._warn_of_skipped_crop(*self.size)
-            return picture
-        if picture.mode in ("LA", "RGBA"):  # Pillow would weigh the other channels by the last
-            return Image.merge(picture.mode, [self._resize(band) for band in picture.split()])
+    def _resized(self, picture: Image.Image) -> Tensor:
+        mode = self.file_mode
+        if "A" not in mode:
+            picture.info.pop("transparency", None)
+        if picture.mode != mode:
+            picture = picture.convert(mode)
 
-        height, width = self.size
-        resample = Image.Resampling[self.interpolation.upper()]
+        return as_pixels(picture) if self.resize is None else self.resize(picture, self.size)
 
-        return picture.resize((width, height), resample, self.window(*picture.size))
+    def _with_function(self, own: OwnFunction, has_mean: bool, has_size: bool) -> Self:
+        """The function settles the size, and any normalisation. What the user gave must agree."""
+        if has_size and own.size not in (None, self.size):
+            assert own.size is not None
+            raise DepthguardError(f"{own} gives {own.size[0]}×{own.size[1]} pixels: leave out --size")
 
-    def _warn_of_skipped_crop(self, height: int, width: int) -> None:
-        if self.always_resize is None and self.crop is not None and self.crop < 1:
-            warn(
-                f"files of {height}×{width} pixels reach the model as they are, where its library would crop "
-                f"them to {self.crop:.0%}, so some labels differ from the library's: --always-resize "
-                "(always_resize=True) does as it does, and --no-always-resize keeps this way"
+        # One that gives colour may only be passing on what it gets.
+        channels = self.channels if own.channels == 3 else own.channels
+        result = replace(self, resize=own, size=own.size or self.size, channels=channels)
+
+        assert own.measured is not None
+        if own.measured.normalisation is None:
+            return result
+
+        mean, std = own.measured.normalisation
+        if has_mean and not (same_values(mean, self.mean) and same_values(std, self.std)):
+            raise DepthguardError(
+                f"{own} normalises with mean={mean} and std={std}, and other values were given too: "
+                "leave out --mean and --std, or take the normalisation out of the function"
             )
 
-    def _central_span(self, length: int, kept: int, scale: float) -> tuple[float, float]:
-        """Where the ``kept`` central pixels of a side, once it is scaled, begin and end on the original."""
-        resized = max(_whole(length * scale), kept)
-        margin = resized - kept
-        start = margin // 2 if self.margin_rounds_down else round(margin / 2)
+        return replace(result, mean=mean, std=std)
 
-        return start * length / resized, (start + kept) * length / resized
+
+def same_values(a: tuple[float, ...], b: tuple[float, ...] | None) -> bool:
+    """Of a mean or a std. A single value stands for every channel."""
+    if b is None or (len(a) != len(b) and 1 not in (len(a), len(b))):
+        return False
+
+    return np.allclose(a, b, atol=1e-6)
 
 
 def channel_values(values: Any, name: str) -> tuple[float, ...] | None:
@@ -214,13 +266,36 @@ def channel_values(values: Any, name: str) -> tuple[float, ...] | None:
     return tuple(array.tolist())
 
 
-def _height_and_width(size: Any) -> tuple[int, int]:
+def height_and_width(size: Any) -> Size:
     sides = np.asarray(size)
     if sides.shape not in ((), (2,)) or sides.dtype.kind not in "iu" or sides.min() < 1:
         raise DepthguardError(f"size={size!r}: give a number of pixels from 1 up, or (height, width)")
 
     height, width = np.broadcast_to(sides, 2).tolist()
     return height, width
+
+
+def _chosen_resize(current: Resize | None, mode: Any, interpolation: Any) -> Resize | None:
+    if interpolation is not None:
+        interpolation = _one_of(interpolation, get_args(Interpolation), "interpolation")
+
+    if mode is not None:
+        usual = "bilinear" if current is None else current.interpolation_for_built_in()
+        return BuiltIn(_one_of(mode, get_args(Mode), "resize"), interpolation or usual)
+    if interpolation is None:
+        return current
+    if current is None:
+        raise DepthguardError("--interpolation needs --resize (resize=): give crop, stretch or letterbox")
+
+    return current.with_interpolation(interpolation)
+
+
+def _one_of(value: Any, choices: tuple[str, ...], name: str) -> Any:
+    word = value.strip().lower() if isinstance(value, str) else None
+    if word not in choices:
+        raise DepthguardError(f"{name}={value!r}: give {', '.join(choices[:-1])} or {choices[-1]}")
+
+    return word
 
 
 def _depth(bits: Any) -> int:
@@ -235,10 +310,6 @@ def _switch(value: Any, name: str) -> bool:
         raise DepthguardError(f"{name}={value!r}: give True or False")
 
     return bool(value)
-
-
-def _whole(length: float) -> int:
-    return int(length + 1e-6)
 
 
 @lru_cache(32)

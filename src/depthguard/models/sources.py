@@ -2,11 +2,8 @@
 
 import os
 import re
-import runpy
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +17,12 @@ from depthguard.models.classifier import Classifier, Source, checked_stand_in, i
 from depthguard.models.hf_models import load_hf, turns_to_bgr
 from depthguard.models.locations import anchored, kind_of
 from depthguard.models.model_files import load_onnx, load_torchscript
+from depthguard.models.named_code import named_in_code
 from depthguard.models.outputs import Outputs
+from depthguard.models.picture_functions import PictureFunction
 from depthguard.models.preprocessing import Preprocessing
 from depthguard.models.remote_models import load_remote
+from depthguard.models.resizing import Interpolation, Mode
 from depthguard.models.runtime import Runtime
 from depthguard.models.timm_models import load_timm
 from depthguard.models.zoo import ZOO
@@ -65,10 +65,12 @@ def load_classifier(
     mean: Any = None,
     std: Any = None,
     size: int | tuple[int, int] | None = None,
+    resize: Mode | None = None,
+    interpolation: Interpolation | None = None,
+    preprocess: PictureFunction | None = None,
     device: str | torch.device = "cpu",
     bits: int | None = None,
     bgr: bool = False,
-    always_resize: bool | None = None,
     output: int | str | None = None,
     probabilities: bool | None = None,
     stand_in: Classifier | None = None,
@@ -87,10 +89,12 @@ def load_classifier(
         mean: As for ``Classifier``. It overrides a hub model's config, as do ``std`` and ``size``.
         std: As for ``Classifier``.
         size: As for ``Classifier``.
+        resize: As for ``Classifier``. Without it or ``preprocess``, a hub model's own library resizes.
+        interpolation: As for ``Classifier``. By default a hub model keeps its config's.
+        preprocess: As for ``Classifier``.
         device: Where the model goes, such as ``"cpu"`` or ``"cuda:1"``.
         bits: As for ``Classifier``.
         bgr: As for ``Classifier``. An ``hf:`` model whose processor gives BGR does not need it.
-        always_resize: As for ``Classifier``.
         output: As for ``Classifier``.
         probabilities: As for ``Classifier``. An ONNX file that ends in a softmax does not need it.
         stand_in: As for ``Classifier``.
@@ -117,11 +121,19 @@ def load_classifier(
 
     # Building a model draws its initial weights, which must not move the caller's random stream.
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-        classifier = _build(source, state, outputs, has_normalisation=mean is not None)
+        classifier = _build(source, state, outputs)
         bgr = bgr and not turns_to_bgr(classifier.model)
         classifier.preprocessing = classifier.preprocessing.overridden(
-            mean, std, size, bits=bits, bgr=bgr, always_resize=always_resize
+            mean,
+            std,
+            size,
+            resize=resize,
+            interpolation=interpolation,
+            preprocess=preprocess,
+            bits=bits,
+            bgr=bgr,
         )
+        _warn_of_no_normalisation(source, classifier.preprocessing)
         if isinstance(classifier.model, Runtime):
             classifier.preprocessing = _as_declared(classifier.preprocessing, classifier.model)
         if weights_path is not None and state is not None:
@@ -134,14 +146,12 @@ def load_classifier(
     return classifier
 
 
-def _build(
-    source: str, state: Mapping[str, Tensor] | None, outputs: Outputs, *, has_normalisation: bool
-) -> Classifier:
+def _build(source: str, state: Mapping[str, Tensor] | None, outputs: Outputs) -> Classifier:
     kind = kind_of(source)
     name = source.partition(":")[2]
 
     if kind == "zoo":
-        return _from_zoo(name, state, has_normalisation=has_normalisation)
+        return _from_zoo(name, state)
     if kind == "timm":
         return load_timm(name, state)
     if kind == "hf":
@@ -203,15 +213,10 @@ def _hub_name(name: str) -> str:
     return name
 
 
-def _from_zoo(name: str, state: Mapping[str, Tensor] | None, *, has_normalisation: bool) -> Classifier:
+def _from_zoo(name: str, state: Mapping[str, Tensor] | None) -> Classifier:
     entry = specs.lookup(name.lower().replace("-", ""), ZOO, "zoo model")
     if state is None:
         raise DepthguardError(f"zoo:{name} is only an architecture: give its weights with --weights")
-    if entry.shape[0] == 3 and not has_normalisation:
-        warn(
-            f"zoo:{name} was given no normalisation, and most weights for it need one: "
-            "give --mean and --std as in its training, or --mean 0 --std 1 if it had none"
-        )
 
     classifier = Classifier(entry.build(state))
     classifier.preprocessing = Preprocessing().for_shape(entry.shape)
@@ -219,33 +224,24 @@ def _from_zoo(name: str, state: Mapping[str, Tensor] | None, *, has_normalisatio
     return classifier
 
 
+def _warn_of_no_normalisation(source: str, preprocessing: Preprocessing) -> None:
+    if kind_of(source) == "zoo" and preprocessing.channels == 3 and preprocessing.mean is None:
+        warn(
+            f"{source} was given no normalisation, and most weights for it need one: "
+            "give --mean and --std as in its training, or --mean 0 --std 1 if it had none"
+        )
+
+
 def _call_factory(source: str) -> nn.Module | Callable[..., Any]:
-    module, _, factory = source.rpartition(":")
-    if not module or not factory.isidentifier():
-        raise DepthguardError(f"cannot read the model source {source!r}: write {_FORMS}")
-    is_file = module.endswith(".py")
-    if is_file and not Path(module).is_file():
-        raise DepthguardError(f"the model file {module} does not exist: check the path in --model")
+    with named_in_code(source, "model", _FORMS) as factory:
+        try:
+            model = factory()
+        except Exception as error:
+            raise DepthguardError(
+                f"{source} raised {type(error).__name__} ({first_line(error)}): "
+                "it must build the model with no arguments"
+            ) from error
 
-    # As under `python file.py` and `python -m module`, the code finds its neighbours.
-    folder = str(Path(module).resolve().parent if is_file else Path.cwd())
-    sys.path.insert(0, folder)
-    try:
-        if is_file:
-            namespace = runpy.run_path(module, run_name=Path(module).stem)
-        else:
-            namespace = vars(import_module(module))
-        model = namespace[factory]() if factory in namespace else None
-    except Exception as error:
-        raise DepthguardError(
-            f"{source} raised {type(error).__name__} ({first_line(error)}): "
-            "it must build the model with no arguments"
-        ) from error
-    finally:
-        sys.path.remove(folder)
-
-    if factory not in namespace:
-        raise DepthguardError(f"{module} defines no {factory!r}: name a function that returns the model")
     if model is None or not is_function(model):
         raise DepthguardError(
             f"{source} returned a {type(model).__name__}: return a torch.nn.Module or a function"

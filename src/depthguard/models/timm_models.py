@@ -1,5 +1,6 @@
 """``timm:NAME``: a model from timm's collection, a Hugging Face repository in its format, or a folder."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from depthguard.errors import DepthguardError, first_line, import_extra
 from depthguard.models.classifier import Classifier
+from depthguard.models.hub_resizing import TimmTransform
 from depthguard.models.preprocessing import Preprocessing
 
 
@@ -54,21 +56,13 @@ def _location(name: str) -> str:
 
 def _preprocessing(config: Mapping[str, Any]) -> Preprocessing:
     channels, height, width = config["input_size"]
-    crop = min(config["crop_pct"], 1.0)
-    stretches = config["crop_mode"] == "squash" and crop == 1
-
     if config["interpolation"].upper() not in Image.Resampling.__members__:
         raise ValueError(f"its interpolation is {config['interpolation']!r}")
 
-    return Preprocessing(
-        mean=tuple(config["mean"]),
-        std=tuple(config["std"]),
-        channels=channels,
-        size=(height, width),
-        resize_arrays=True,
-        crop=None if stretches else crop,
-        interpolation=config["interpolation"],
-    )
+    settings = json.loads(json.dumps(config))  # as a guard file gives them back
+    resize = TimmTransform(settings, "L" if channels == 1 else "RGB")
+
+    return Preprocessing(tuple(config["mean"]), tuple(config["std"]), channels, (height, width), resize)
 
 
 def _class_names(timm: Any, model: Any) -> list[str] | None:

@@ -115,7 +115,7 @@ class Recorder:
         return True
 
     def _keep_pixels(self, checker: Checker, digest: str, image: Tensor) -> None:
-        self.log.add_image(digest, image.numpy(), may_be_png=not checker.preprocessing.always_resize)
+        self.log.add_image(digest, image.numpy(), may_be_png=checker.preprocessing.keeps_sized_files)
 
     def _keep(self, checker: Checker, digest: str, image: Tensor) -> None:
         self._keep_pixels(checker, digest, image)

@@ -19,6 +19,7 @@ class Raster:
     colours: int  # how many of the first bands make the picture
     alpha: int | None = None  # the band that holds opacity
     white_is_zero: bool = False
+    may_be_clipped: bool = False  # Pillow's ``convert`` would cut it off at 255, where others scale it
 
     @classmethod
     def of(cls, values: np.ndarray, bits: int, *, white_is_zero: bool = False) -> "Raster":
@@ -27,7 +28,42 @@ class Raster:
         return cls(values, bits, colours=values.shape[2], white_is_zero=white_is_zero)
 
 
-Frame = Image.Image | Raster
+@dataclass(frozen=True)
+class Turned:
+    """A frame that was turned upright, as its orientation tag asks. Many programs ignore that tag."""
+
+    upright: Image.Image | Raster
+    orientation: int  # from 2 to 8
+
+
+Frame = Image.Image | Raster | Turned
+
+
+def turned(frame: Image.Image | Raster, orientation: object) -> Frame:
+    return (
+        Turned(frame, int(orientation)) if isinstance(orientation, int) and 2 <= orientation <= 8 else frame
+    )
+
+
+def upright(values: np.ndarray, orientation: int) -> np.ndarray:
+    """``ImageOps.exif_transpose`` for H×W×bands values."""
+    if orientation in (5, 6, 7, 8):
+        values = values.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        values = values[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        values = values[::-1]
+
+    return values
+
+
+def size_of(frame: Frame) -> Size:
+    if isinstance(frame, Turned):
+        return size_of(frame.upright)
+    if isinstance(frame, Raster):
+        return frame.values.shape[1], frame.values.shape[0]
+
+    return frame.size
 
 
 class Decoder(Protocol):

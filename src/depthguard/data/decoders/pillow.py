@@ -8,8 +8,8 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image, ImageOps
 
-from depthguard.data.bit_depth import warn_if_dark
-from depthguard.data.decoders.frames import Frame, Raster, Size
+from depthguard.data.bit_depth import refuse_low_values, warn_if_dark
+from depthguard.data.decoders.frames import Frame, Raster, Size, turned, upright
 from depthguard.errors import DepthguardError, import_extra
 
 # Pillow knows many more, among them one that runs Ghostscript.
@@ -91,19 +91,21 @@ class PillowDecoder:
         if self.bits is not None and layout in _DEEP_COLOUR:
             if is_animated or self.picture.format != "PNG":
                 raise DepthguardError("--bits cannot be applied to it; save it as a still PNG or a TIFF")
-            yield self._deep_png()
+            yield turned(self._deep_png(), _orientation(self.picture))
             return
 
         for _ in self._seek_each_frame():
             # A frame of an animation is the canvas of the next one.
-            frame = as_frame(self.picture, in_place=not is_animated)
+            orientation = _orientation(self.picture)
+            frame = _upright_frame(self.picture, in_place=not is_animated)
             if isinstance(frame, Raster) and layout == _STRETCHED:
+                refuse_low_values(frame.values, self.bits)
                 frame = Raster.of((frame.values >> 8).astype(np.uint8), 8)
             elif layout in _DEEP_COLOUR:
                 brightest = int(np.asarray(frame)[..., :3].max())
                 warn_if_dark(brightest << 8, 16)
 
-            yield frame
+            yield turned(frame, orientation)
 
     def _seek_each_frame(self) -> Iterator[None]:
         """The frame that Pillow opens comes first. In HEIC that may be any one."""
@@ -141,7 +143,7 @@ class PillowDecoder:
 
         self.file.seek(0)
         values = imagecodecs.png_decode(self.file.read())
-        values = upright(values, self.picture.getexif().get(_ORIENTATION, 1))
+        values = upright(values, _orientation(self.picture))
 
         bands = values.shape[2]
         if bands == 3:
@@ -149,8 +151,19 @@ class PillowDecoder:
         return Raster(values, 16, colours=bands - 1, alpha=bands - 1)
 
 
-def as_frame(picture: Image.Image, *, in_place: bool) -> Frame:
-    """The current frame of an open picture. Pillow's ``convert`` would clip a deep grey one."""
+def as_frame(picture: Image.Image) -> Frame:
+    """The current frame of an open picture, which is left as it is."""
+    orientation = _orientation(picture)  # Pillow forgets a TIFF's as it decodes
+
+    return turned(_upright_frame(picture, in_place=False), orientation)
+
+
+def _orientation(picture: Image.Image) -> int:
+    return picture.getexif().get(_ORIENTATION, 1)
+
+
+def _upright_frame(picture: Image.Image, *, in_place: bool) -> Image.Image | Raster:
+    """Pillow's ``convert`` would clip a deep grey picture."""
     tags = getattr(picture, "tag_v2", {})
     bits = tags.get(_BITS_PER_SAMPLE, (16,))[0]
     white_is_zero = tags.get(_PHOTOMETRIC) == 0  # Pillow inverts these only up to 8 bits
@@ -165,22 +178,10 @@ def as_frame(picture: Image.Image, *, in_place: bool) -> Frame:
     values = np.asarray(picture)
     transparent_value = picture.info.get("transparency")
     if transparent_value is None:
-        return Raster.of(values, bits, white_is_zero=white_is_zero)
+        return Raster(values[..., None], bits, colours=1, white_is_zero=white_is_zero, may_be_clipped=True)
 
     opacity = np.where(values == transparent_value, 0, 2**bits - 1).astype(values.dtype)
-    return Raster(np.dstack([values, opacity]), bits, colours=1, alpha=1)
-
-
-def upright(values: np.ndarray, orientation: int) -> np.ndarray:
-    """``ImageOps.exif_transpose`` for H×W×bands values."""
-    if orientation in (5, 6, 7, 8):
-        values = values.swapaxes(0, 1)
-    if orientation in (2, 3, 6, 7):
-        values = values[:, ::-1]
-    if orientation in (3, 4, 7, 8):
-        values = values[::-1]
-
-    return values
+    return Raster(np.dstack([values, opacity]), bits, colours=1, alpha=1, may_be_clipped=True)
 
 
 def _stored_layout(picture: Image.Image) -> str | None:

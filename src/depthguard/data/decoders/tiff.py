@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile
 
-from depthguard.data.decoders.frames import Frame, Raster, Size
-from depthguard.data.decoders.pillow import upright
+from depthguard.data.decoders.frames import Frame, Raster, Size, turned, upright
 from depthguard.errors import DepthguardError
 
 _PLAIN_VALUES = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB)
@@ -67,7 +66,8 @@ class Pages:
             planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
             values = np.moveaxis(planes, 0, 2).reshape(page.imagelength, page.imagewidth, -1)
 
-            yield _raster(upright(values, page.tags.valueof("Orientation", 1)), page)
+            orientation = page.tags.valueof("Orientation", 1)
+            yield turned(_raster(upright(values, orientation), page), orientation)
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,8 @@ def _raster(values: np.ndarray, page: Any) -> Raster:
     if alpha is not None and EXTRASAMPLE.ASSOCALPHA in page.extrasamples:
         values = _not_premultiplied(values, colours, alpha, page.bitspersample)
 
-    return Raster(values, page.bitspersample, colours, alpha, page.photometric == PHOTOMETRIC.MINISWHITE)
+    white_is_zero = page.photometric == PHOTOMETRIC.MINISWHITE
+    return Raster(values, page.bitspersample, colours, alpha, white_is_zero, may_be_clipped=bands == 1)
 
 
 def _not_premultiplied(values: np.ndarray, colours: int, alpha: int, bits: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from depthguard.detectors.base import FitContext
 from depthguard.detectors.fusion.examples import Batch
 from depthguard.detectors.fusion.saved_work import SavedWork, Tensors, digest
 from depthguard.detectors.fusion.signals import Signals
-from depthguard.numerics.norms import from_levels
+from depthguard.numerics.norms import from_levels, to_8_bit
 from depthguard.progress import track
 
 _FAMILY = "resembles "  # starts the name of an empty tensor that stands for a family
@@ -63,8 +63,9 @@ def _make(batch: Batch) -> Tensors:
     if examples is None:
         return {}
 
-    # Edits and attacks are 8-bit images. The user's own images may be finer.
-    x = examples.x if batch.kind in ("clean", "given") else examples.x.mul(255).round().to(torch.uint8)
+    # Bytes take less room, but the user's own images, and what their preprocessing gives, may be finer.
+    is_8_bit = torch.equal(to_8_bit(examples.x), examples.x)
+    x = examples.x.mul(255).round().to(torch.uint8) if is_8_bit else examples.x
     families = {_FAMILY + family: torch.empty(0) for family in examples.resembles}
 
     return {"x": x, "sources": examples.sources} | families

@@ -12,8 +12,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from depthguard.attacks.upload import UploadedModel
+from depthguard.attacks.wrappers import Model
 from depthguard.data.imageset import ImageSet
 from depthguard.detectors.base import FitContext
+from depthguard.detectors.fusion.file_examples import CANDIDATES, edited_files, files_of_one_size
 from depthguard.detectors.fusion.honest_edits import honest_edit
 from depthguard.detectors.fusion.renders.draws import Draws
 from depthguard.detectors.fusion.renders.optimise import Optimiser, loss_gradient
@@ -72,24 +75,38 @@ class Amounts:
     listed: float  # of the shares in QUERIES and GRADIENTS
     renders: float
     most_steps: int
+    # For photographs, those that are made on the file.
+    file_edits: int = 0
+    file_renders: float = 0
 
     @classmethod
     def of(cls, context: FitContext, effort: float) -> "Amounts":
         """Large images go with costly models. They also fall in fewer steps."""
         if math.prod(context.clean.shape[1:]) > 96**2:
-            return cls(math.ceil(effort), 0.12 * effort, 0.7 * effort, 6)
+            amounts = cls(math.ceil(effort), 0.12 * effort, 0.7 * effort, 6)
+        else:
+            amounts = cls(math.ceil(2 * effort), 0.4 * effort, 3 * effort, 14)
 
-        return cls(math.ceil(2 * effort), 0.4 * effort, 3 * effort, 14)
+        if not context.has_photographs:
+            return amounts
+
+        return replace(amounts, file_edits=1, file_renders=1.2 * effort)
 
 
 def clean_batches(context: FitContext, effort: float) -> list[Batch]:
+    amounts = Amounts.of(context, effort)
+
     batches = []
     for index, images in enumerate(context.clean.chunks(_BATCH)):
         batches.append(Batch(f"clean-{index}", "clean", partial(_as_they_are, images), len(images)))
 
-        for copy in range(Amounts.of(context, effort).edits):
+        for copy in range(amounts.edits):
             name = f"honest-{index}-{copy}"
             batches.append(Batch(name, "honest", partial(_edited, context, images, name), len(images)))
+
+        for copy in range(amounts.file_edits):
+            name = f"honest-file-{index}-{copy}"
+            batches.append(Batch(name, "honest", partial(_edited_files, context, images, name), len(images)))
 
     return batches
 
@@ -124,10 +141,13 @@ def _render_batches(context: FitContext, amounts: Amounts, effort: float) -> Ite
     total = min(amounts.renders * len(clean), _MOST_RENDER_ATTACKS * effort)
     size = min(context.profile.batch_size, 16 if total > 2000 else 8)
 
-    for style, share in (("render", 1), ("blind", _BLIND_SHARE)):
-        for index in range(math.ceil(share * total / size)):
+    on_files = min(amounts.file_renders * len(clean), _MOST_RENDER_ATTACKS * effort)
+
+    for style, count in (("render", total), ("blind", _BLIND_SHARE * total), ("file", on_files)):
+        for index in range(math.ceil(count / size)):
             name = f"{style}-{amounts.most_steps}-{size}-{index}"
-            images = clean[(index * size + torch.arange(size)) % len(clean)]
+            opened = size * CANDIDATES if style == "file" else size
+            images = clean[(index * size + torch.arange(opened)) % len(clean)]
 
             draws = Draws((context.key, name, "optimiser"), torch.device("cpu"))
             optimiser = Optimiser.draw(draws, amounts.most_steps)
@@ -135,7 +155,8 @@ def _render_batches(context: FitContext, amounts: Amounts, effort: float) -> Ite
                 optimiser = optimiser.blinded(draws)
 
             passes = size * (optimiser.steps * PASSES_PER_GRADIENT + 3)
-            yield Batch(name, "render", partial(_rendered, context, images, optimiser, name), size, passes)
+            make = _rendered_files if style == "file" else _rendered
+            yield Batch(name, "render", partial(make, context, images, optimiser, name), size, passes)
 
 
 def _as_they_are(images: ImageSet, resembles: frozenset[str] = frozenset()) -> Examples:
@@ -149,33 +170,58 @@ def _edited(context: FitContext, images: ImageSet, name: str) -> Examples:
     return Examples(torch.cat(edited), images.ids)
 
 
+def _edited_files(context: FitContext, images: ImageSet, name: str) -> Examples:
+    return Examples(
+        edited_files(context, images, Draws((context.key, name), torch.device("cpu"))), images.ids
+    )
+
+
 def _listed(context: FitContext, turn: MixTurn) -> Examples:
     return _as_they_are(turn.successes(context), frozenset({turn.attack.method.family}))
 
 
 def _rendered(context: FitContext, images: ImageSet, optimiser: Optimiser, name: str) -> Examples | None:
-    """Two tries on each image: the attack, and then a weaker copy if that works or a stronger one if not."""
-    classifier = context.victim
-    x = images.load(classifier.device)
-    y = images.y.to(classifier.device)
+    device = context.classifier.device
+    draws = Draws((context.key, name), device)
 
-    draws = Draws((context.key, name), classifier.device)
+    return _attacked(context, context.victim, images, images.load(device), optimiser, draws)
+
+
+def _rendered_files(
+    context: FitContext, candidates: ImageSet, optimiser: Optimiser, name: str
+) -> Examples | None:
+    device = context.classifier.device
+    draws = Draws((context.key, name), device)
+    images, files, route = files_of_one_size(context, candidates, draws)
+
+    model = UploadedModel(context.victim, context.victim, route)
+    made = _attacked(context, model, images, files.to(device), optimiser, draws)
+
+    return made and replace(made, x=route(made.x))
+
+
+def _attacked(
+    context: FitContext, model: Model, images: ImageSet, x: Tensor, optimiser: Optimiser, draws: Draws
+) -> Examples | None:
+    """Two tries on each image: the attack, and then a weaker copy if that works or a stronger one if not."""
+    y = images.y.to(x.device)
+
     if optimiser.blindness:
         renders = [noise_render(x, draws)]
         resembles = frozenset({"query"})
     else:
         count = 2 if draws.chance(0.12) else 1
-        renders = [draw_render(x, draws, partial(loss_gradient, classifier, x, y)) for _ in range(count)]
+        renders = [draw_render(x, draws, partial(loss_gradient, model, x, y)) for _ in range(count)]
         resembles = frozenset().union(*(render.resembles for render in renders))
 
     if resembles & context.withheld:
         return None
 
-    attacked, weaker, stronger = optimiser.attack(classifier, x, y, renders, draws)
-    fools = classifier(attacked).argmax(1) != y
+    attacked, weaker, stronger = optimiser.attack(model, x, y, renders, draws)
+    fools = model(attacked).argmax(1) != y
     copies = torch.where(fools.view(-1, 1, 1, 1), weaker, stronger)
-    copy_fools = classifier(copies).argmax(1) != y
+    copy_fools = model(copies).argmax(1) != y
 
     # An image that the model had wrong all along was not attacked.
-    kept = torch.cat([fools, copy_fools]) & (classifier(x).argmax(1) == y).repeat(2)
+    kept = torch.cat([fools, copy_fools]) & (model(x).argmax(1) == y).repeat(2)
     return Examples(torch.cat([attacked, copies])[kept], images.ids.repeat(2)[kept.cpu()], resembles)

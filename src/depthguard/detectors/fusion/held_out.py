@@ -12,7 +12,7 @@ from depthguard.detectors.fusion.renders.render import family_of
 from depthguard.numerics import conformal
 
 _RATES = (0.05, 0.01)
-_FEWEST_ATTACKS = 20  # for a family to be named the weakest
+_FEWEST_ATTACKS = 20  # for a family to have a figure of its own
 _MOST_SCORES = 2000
 
 
@@ -34,8 +34,7 @@ class HeldOut:
                 families.setdefault(family_of(part.resembles), []).append(part_scores)
 
         calibration = torch.cat(clean).sort().values.numpy()
-        attacks = {family: torch.cat(parts) for family, parts in families.items()}
-        fewest = min(max(map(len, attacks.values())), _FEWEST_ATTACKS)
+        attacks = _small_ones_pooled({family: torch.cat(parts) for family, parts in families.items()})
 
         caught = {}
         for rate in _RATES:
@@ -43,7 +42,6 @@ class HeldOut:
                 caught[f"{rate:.0%}"] = {
                     family: float((conformal.p_values(calibration, found.numpy()) <= rate).mean())
                     for family, found in attacks.items()
-                    if len(found) >= fewest
                 }
 
         pooled = torch.cat(list(attacks.values()))
@@ -59,3 +57,12 @@ class HeldOut:
             )
 
         return [*lines, "Other attacks can fare better: `depthguard evaluate --suite broad` tries more."]
+
+
+def _small_ones_pooled(families: dict[str, Tensor]) -> dict[str, Tensor]:
+    small = sorted(name for name, scores in families.items() if len(scores) < _FEWEST_ATTACKS)
+    large = {name: scores for name, scores in families.items() if name not in small}
+    if not small:
+        return large
+
+    return large | {" + ".join(small): torch.cat([families[name] for name in small])}

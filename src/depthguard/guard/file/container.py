@@ -14,7 +14,7 @@ from depthguard.atomic import replacing
 from depthguard.errors import DepthguardError
 
 FORMAT = "depthguard"
-VERSION = 2
+VERSION = 3
 
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit
 _REMEDY = "copy it again from where it was made, or fit it again"

@@ -26,6 +26,20 @@ def _guard_1_to_2(guard: Config, tensors: dict[str, Tensor]) -> None:
     model["probes"] = None
 
 
+def _guard_2_to_3(guard: Config, tensors: dict[str, Tensor]) -> None:
+    """Version 2 had one way to resize, a central window."""
+    for model in filter(None, (guard["model"], guard["witness"])):
+        preprocessing = model["preprocessing"]
+        preprocessing["resize"] = {
+            "@type": "window",
+            "share": preprocessing.pop("crop"),
+            "interpolation": preprocessing.pop("interpolation"),
+            "margin_rounds_down": preprocessing.pop("margin_rounds_down"),
+            "crops_every_file": preprocessing.pop("always_resize") or False,
+            "takes_arrays": preprocessing.pop("resize_arrays"),
+        }
+
+
 def _attackdist_1_to_2(detector: Config, tensors: dict[str, Tensor]) -> None:
     """Version 1 held a spec with only the options that were given, and left the rest to these defaults."""
     defaults: dict[str, dict[str, str]] = {
@@ -72,6 +86,7 @@ def _fusion_1_to_2(detector: Config, tensors: dict[str, Tensor]) -> None:
 # Under each old version, the steps that lead to the next. A detector that did not change needs none.
 GUARD_STEPS: dict[int, Step] = {
     1: _guard_1_to_2,
+    2: _guard_2_to_3,
 }
 DETECTOR_STEPS: dict[tuple[int, str], Step] = {
     (1, "attackdist"): _attackdist_1_to_2,

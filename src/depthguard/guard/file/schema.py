@@ -40,8 +40,11 @@ from depthguard.detectors.fusion.tails import TailProbability
 from depthguard.detectors.hamper import Hamper, LayerDepth
 from depthguard.guard.fitted import ModelFacts, PerClass, Record
 from depthguard.models.classifier import Source
+from depthguard.models.hub_resizing import HfProcessor, TimmTransform
 from depthguard.models.outputs import Outputs
+from depthguard.models.picture_functions import OwnFunction
 from depthguard.models.preprocessing import Preprocessing
+from depthguard.models.resizing import BuiltIn, Window
 from depthguard.numerics.halfspaces import Halfspaces
 from depthguard.numerics.neighbours import Bank
 from depthguard.numerics.projections import Projection
@@ -73,19 +76,14 @@ SCHEMA: dict[type, Layout] = {
         "fingerprint", "n_classes", "classes", "preprocessing", "source", "accuracy", "outputs", "probes"
     ),
     Outputs: keys("name", "probabilities"),
-    Preprocessing: keys(
-        "mean",
-        "std",
-        "channels",
-        "size",
-        "resize_arrays",
-        "crop",
-        "interpolation",
-        "margin_rounds_down",
-        "always_resize",
-        "bits",
-        "bgr",
+    Preprocessing: keys("mean", "std", "channels", "size", "resize", "bits", "bgr"),
+    BuiltIn: tagged("built-in", keys("mode", "interpolation")),
+    Window: tagged(
+        "window", keys("share", "interpolation", "margin_rounds_down", "crops_every_file", "takes_arrays")
     ),
+    OwnFunction: tagged("function", keys("name", "probes")),
+    HfProcessor: tagged("transformers", keys("settings", "mode")),
+    TimmTransform: tagged("timm", keys("settings", "mode")),
     Source: keys("name", "weights"),
     # Parts that several detectors share
     Bank: keys("centre", "points"),

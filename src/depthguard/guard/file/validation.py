@@ -3,11 +3,14 @@
 import math
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from depthguard.guard.file.codec import InvalidValue
 from depthguard.guard.fitted import ModelFacts, Record
+from depthguard.models.picture_functions import OwnFunction
 from depthguard.models.preprocessing import DEPTHS
+from depthguard.models.resizing import Resize, Window
 
 
 def check_record(record: Record) -> None:
@@ -51,7 +54,7 @@ def _check_model(model: ModelFacts, place: str) -> None:
     preprocessing = model.preprocessing
     sides = [preprocessing.channels or 0, *(preprocessing.size or [0])]
     _require(min(sides) >= 1, f"{place}/preprocessing has no valid input shape")
-    _require(preprocessing.crop is None or preprocessing.crop > 0, f"{place}/preprocessing has no valid crop")
+    _require(_is_valid(preprocessing.resize), f"{place}/preprocessing has no valid resize")
 
     finite_mean = all(math.isfinite(value) for value in preprocessing.mean or ())
     positive_std = all(0 < value < math.inf for value in preprocessing.std or ())
@@ -62,6 +65,16 @@ def _check_model(model: ModelFacts, place: str) -> None:
         is_table = model.probes.shape[1:] == (model.n_classes,) and model.probes.dtype == torch.float32
         _require(is_table and len(model.probes) > 0, f"{place}/probes is not a table of float32 logits")
         _require(model.probes.isfinite().all(), f"{place}/probes has logits that are NaN or infinite")
+
+
+def _is_valid(resize: Resize | None) -> bool:
+    if isinstance(resize, Window):
+        keeps_some = resize.share is None or resize.share > 0
+        return keeps_some and resize.interpolation.upper() in Image.Resampling.__members__
+    if isinstance(resize, OwnFunction):
+        return bool(resize.probes) and all(probe.ndim == 3 for probe in resize.probes)
+
+    return True
 
 
 def _is_vector(values: Tensor, dtype: torch.dtype) -> bool:

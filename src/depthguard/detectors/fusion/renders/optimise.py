@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from depthguard.attacks.problem import log_odds_against, margin
+from depthguard.attacks.wrappers import Model
 from depthguard.detectors.fusion.renders.draws import Draws
 from depthguard.detectors.fusion.renders.render import Render
-from depthguard.models.classifier import Classifier, input_gradient
+from depthguard.models.classifier import input_gradient
 from depthguard.numerics.filters import gaussian_blur
 from depthguard.numerics.norms import TINY, per_row, to_8_bit
 
@@ -51,7 +52,7 @@ class Optimiser:
         return replace(self, reach=reach, jitter=False, blindness=blindness)
 
     def attack(
-        self, classifier: Classifier, x: Tensor, y: Tensor, renders: Sequence[Render], draws: Draws
+        self, model: Model, x: Tensor, y: Tensor, renders: Sequence[Render], draws: Draws
     ) -> list[Tensor]:
         """The attacked images, and a weaker and a stronger copy of them that cost no more steps."""
         parameters = [x.new_zeros(len(x), *render.shape) for render in renders]
@@ -63,7 +64,7 @@ class Optimiser:
         for step in range(self.steps):
             probes = [part.detach().requires_grad_() for part in parameters]
             image = _rendered(x, renders, probes, strength)
-            logits = classifier(_jittered(image, draws) if self.jitter and step else image)
+            logits = model(_jittered(image, draws) if self.jitter and step else image)
 
             if self.targeted and target is None:
                 target = _rival(logits, y, draws)
@@ -99,10 +100,10 @@ class Optimiser:
         return 0.7 * _unit(velocity.sign() * velocity.abs() ** self.power)
 
 
-def loss_gradient(classifier: Classifier, x: Tensor, y: Tensor) -> Tensor:
+def loss_gradient(model: Model, x: Tensor, y: Tensor) -> Tensor:
     probe = x.detach().requires_grad_()
 
-    return input_gradient(log_odds_against(classifier(probe), y), probe)
+    return input_gradient(log_odds_against(model(probe), y), probe)
 
 
 def _rendered(x: Tensor, renders: Sequence[Render], parameters: Sequence[Tensor], strength: Tensor) -> Tensor:

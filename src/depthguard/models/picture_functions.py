@@ -1,0 +1,220 @@
+"""Someone else's step from a picture to a model's input: the user's own function, or a hub library's.
+
+Guards and attacks work on pixels in [0, 1]. So any normalisation in the function is measured and undone,
+and is applied again inside each call of the model.
+"""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from depthguard.errors import DepthguardError, first_line
+from depthguard.models.resizing import Resize, Size, as_picture, as_pixels
+from depthguard.numerics.norms import to_8_bit
+
+PictureFunction = Callable[[Image.Image], Any]
+Channels = tuple[float, ...]
+
+# Most pipelines scale the shorter side first, which makes a huge picture of a narrow strip.
+MOST_ASPECT = 200
+
+_PROBE_SIZES = ((301, 450), (643, 480), (96, 96))
+_SLACK = 0.3  # a bicubic or Lanczos filter on floats overshoots black and white by less than this
+_ROUNDING = 1e-5  # what undoing a normalisation leaves of an 8-bit value
+_SAME_LEVELS = 2  # builds of one library differ by this much
+_FORMS = "return a PIL picture, a uint8 H×W×C array, or a float C×H×W tensor in [0, 1]"
+
+_one_at_a_time = threading.RLock()  # files are read on several threads, which a function may not expect
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A function, and what it makes of black and of white in each channel."""
+
+    function: PictureFunction
+    black: Tensor
+    gain: Tensor  # white less black
+
+    @classmethod
+    def of(cls, function: PictureFunction, mode: str = "RGB") -> Self:
+        black = _centre(_output(function, Image.new(mode, _PROBE_SIZES[0][::-1], "black")))
+        white = _centre(_output(function, Image.new(mode, _PROBE_SIZES[0][::-1], "white")))
+
+        both = torch.cat([black, white])
+        if ((both >= -_ROUNDING) & (both <= 1 + _ROUNDING)).all():
+            return cls(function, torch.zeros(1, 1, 1), torch.ones(1, 1, 1))
+        if not (white > black).all():
+            raise DepthguardError(
+                "it does not scale every picture alike: move its normalisation into the model"
+            )
+
+        if (black == black[0]).all() and (white == white[0]).all():
+            return cls(function, black[:1], white[:1] - black[:1])
+        return cls(function, black, white - black)
+
+    @property
+    def normalisation(self) -> tuple[Channels, Channels] | None:
+        """The mean and std that the function applies, if any."""
+        if not self.black.any() and (self.gain == 1).all():
+            return None
+
+        return _tidy(-self.black / self.gain), _tidy(1 / self.gain)
+
+    def __call__(self, picture: Image.Image) -> Tensor:
+        if max(picture.size) > MOST_ASPECT * min(picture.size):
+            raise DepthguardError(
+                f"it is too narrow, at {picture.width}×{picture.height}; one side may be {MOST_ASPECT} times "
+                "the other at most, so crop it"
+            )
+
+        pixels = (_output(self.function, picture) - self.black) / self.gain
+        if not ((pixels > -_SLACK) & (pixels < 1 + _SLACK)).all():
+            raise DepthguardError(
+                "the preprocessing gives values beyond those of black and white: make it return pixels in "
+                "[0, 1], and give --mean and --std or normalise in the model"
+            )
+
+        levels = to_8_bit(pixels)
+        return torch.where((pixels - levels).abs() < _ROUNDING, levels, pixels).clamp(0, 1).contiguous()
+
+    def probed(self, mode: str = "RGB") -> list[Tensor]:
+        """Its pixels for a few fixed pictures, which differ in shape."""
+        return [self(probe_picture(size, mode)) for size in _PROBE_SIZES]
+
+
+@dataclass(frozen=True, eq=False)
+class OwnFunction(Resize):
+    """``preprocess=``. A guard file holds what the function made of the probes, and never the function."""
+
+    name: str
+    probes: list[Tensor]  # uint8
+    measured: Measured | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, function: Any) -> Self:
+        if not callable(function) or isinstance(function, type):
+            raise DepthguardError(f"preprocess={function!r}: give a function that takes a PIL picture")
+
+        name = getattr(function, "__name__", type(function).__name__)
+        try:
+            with torch.random.fork_rng(devices=[]):
+                measured = Measured.of(function)
+                probes, *repeats = (_levels(measured.probed()) for _ in range(8))
+        except DepthguardError as error:
+            raise DepthguardError(f"cannot use {name} as the preprocessing: {error}") from error
+
+        if not all(_are_alike(probes, repeat) for repeat in repeats):
+            raise DepthguardError(
+                f"cannot use {name} as the preprocessing: it gives other pixels each time; give the one that "
+                "the service uses, without random augmentation"
+            )
+
+        return cls(name, probes, measured)
+
+    def __call__(self, picture: Image.Image, size: Size | None) -> Tensor:
+        assert self.measured is not None  # a guard is not opened without it
+        return self.measured(picture)
+
+    def __str__(self) -> str:
+        return f"the function {self.name}"
+
+    @property
+    def channels(self) -> int:
+        return len(self.probes[0])
+
+    @property
+    def size(self) -> Size | None:
+        return common_size(self.probes)
+
+    def agrees_with(self, other: Resize) -> bool:
+        return isinstance(other, OwnFunction) and _are_alike(self.probes, other.probes)
+
+    def picture_mode(self, usual: str) -> str:
+        """A function that turns colour into the model's channels gets colour."""
+        return "RGB" if self.channels == Image.getmodebands(usual) else usual
+
+
+def common_size(images: list[Tensor]) -> Size | None:
+    """None if they differ, as they do when the aspect ratio is kept."""
+    sizes = {(image.shape[1], image.shape[2]) for image in images}
+
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def probe_picture(size: Size, mode: str = "RGB") -> Image.Image:
+    """Fine noise on a ramp. Guard files depend on it, so it uses no library's random numbers."""
+    height, width = size
+    channel, row, column = torch.meshgrid(*map(torch.arange, (3, height, width)), indexing="ij")
+
+    place = (channel * height + row) * width + column
+    noise = (place * place % 65521 * 251 + place * 97) % 128
+    ramp = 64 * row // height + 64 * column // width
+
+    return as_picture((noise + ramp) / 255).convert(mode)
+
+
+def _output(function: PictureFunction, picture: Image.Image) -> Tensor:
+    """What the function returns, as C×H×W floats. Whole numbers are levels."""
+    try:
+        with _one_at_a_time:
+            returned = function(picture.copy())
+    except DepthguardError:
+        raise
+    except Exception as error:
+        reason = f"{type(error).__name__} ({first_line(error)[:120]})"
+        raise DepthguardError(f"the preprocessing raised {reason} on a PIL picture") from error
+
+    if isinstance(returned, Image.Image) and returned.mode in ("L", "LA", "RGB", "RGBA"):
+        return as_pixels(returned)
+
+    values = returned.detach().cpu().numpy() if torch.is_tensor(returned) else returned
+    if not isinstance(values, np.ndarray):
+        raise DepthguardError(f"the preprocessing returned a {type(returned).__name__}; {_FORMS}")
+
+    planes = _as_planes(values)
+    if values.dtype == np.uint8:
+        return torch.from_numpy(planes / np.float32(255))
+
+    return torch.from_numpy(planes)
+
+
+def _as_planes(values: np.ndarray) -> np.ndarray:
+    """The channels are the axis that is short. A batch of one is its image."""
+    image = values[0] if values.ndim == 4 and len(values) == 1 else values
+    if image.ndim == 2:
+        image = image[None]
+
+    if image.ndim != 3 or not image.size or not (image.dtype == np.uint8 or image.dtype.kind == "f"):
+        shape = "×".join(map(str, values.shape))
+        raise DepthguardError(f"the preprocessing returned {values.dtype} values of shape {shape}; {_FORMS}")
+
+    if image.shape[2] <= 4 < image.shape[0]:
+        image = image.transpose(2, 0, 1)
+
+    return image.astype(np.float32, order="C")
+
+
+def _centre(image: Tensor) -> Tensor:
+    return image[:, image.shape[1] // 2, image.shape[2] // 2].view(-1, 1, 1)
+
+
+def _levels(images: list[Tensor]) -> list[Tensor]:
+    return [image.mul(255).round().to(torch.uint8) for image in images]
+
+
+def _are_alike(ours: list[Tensor], theirs: list[Tensor]) -> bool:
+    if [image.shape for image in ours] != [image.shape for image in theirs]:
+        return False
+
+    return all((a.int() - b.int()).abs().max() <= _SAME_LEVELS for a, b in zip(ours, theirs, strict=True))
+
+
+def _tidy(values: Tensor) -> Channels:
+    """Without float32's rounding error: 0.485, not 0.48500001."""
+    return tuple(float(f"{value:.6g}") + 0.0 for value in values.flatten().tolist())
