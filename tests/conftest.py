@@ -110,7 +110,7 @@ def lenet_weights(all_digits, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def lenet(lenet_weights):
-    return dg.load_classifier("zoo:lenet5", lenet_weights)
+    return dg.load_classifier("zoo:lenet5", lenet_weights, resize="crop")
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,5 @@
 import io
+import re
 
 from rich.console import Console
 
@@ -52,3 +53,18 @@ def test_a_terminal_gets_bars_and_lines():
             progress.say("[red]a line")
     assert "Attacks" in screen.getvalue()
     assert screen.getvalue().count("[red]a line") == 2
+
+
+def test_a_planned_job_counts_down_steadily_through_uneven_steps(capsys):
+    plan = {"Training": [120.0], "Examples": [90.0, 90.0] + [3.0] * 100, "Calibrating": [30.0]}
+    clock = Clock()
+
+    with progress.reporting_to(LogLines(clock)), progress.following(plan):
+        for _ in progress.track(range(40), "Training", 40):
+            clock.now += 3.3
+        for seconds in progress.track(plan["Examples"], "Examples", 102):
+            clock.now += 1.1 * seconds
+
+    minutes = [int(left) for left in re.findall(r"about (\d+) min left", capsys.readouterr().err)]
+    assert minutes[0] == 10 and len(minutes) > 10
+    assert minutes == sorted(minutes, reverse=True)

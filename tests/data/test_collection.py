@@ -65,9 +65,9 @@ def test_checking_a_folder_ignores_what_its_subfolders_are_called(tmp_path, smal
 def test_mixed_sizes(tmp_path, small):
     put(tmp_path, "a.png")
     put(tmp_path, "b.png", side=20)
-    assert open_images(tmp_path, small(size=8)).load().shape == (2, 3, 8, 8)
-    with pytest.warns(DepthguardWarning, match="--size"):
-        assert open_images(tmp_path, small()).load().shape == (2, 3, 6, 6)
+    assert open_images(tmp_path, small(size=8, resize="crop")).load().shape == (2, 3, 8, 8)
+    with pytest.raises(DepthguardError, match="--size"):
+        open_images(tmp_path, small()).load()
 
 
 @pytest.mark.parametrize(
@@ -131,10 +131,10 @@ def test_a_table_without_labels_says_so(tmp_path, small):
 
 def test_the_photos_table(data_folder, small):
     table = data_folder / "photos/labels.csv"
-    images = open_images(table, small(1000, size=32))
+    images = open_images(table, small(1000, size=32, resize="crop"))
     assert images.y.tolist() == np.loadtxt(table, int, delimiter=",", skiprows=1, usecols=1).tolist()
     with pytest.warns(DepthguardWarning), pytest.raises(DepthguardError, match=r"give .*labels\.csv"):
-        open_images(table.parent, small(1000, size=32))
+        open_images(table.parent, small(1000, size=32, resize="crop"))
 
 
 def test_tiny_imagenet(tmp_path, small):

@@ -14,12 +14,14 @@ from PIL import Image
 
 from depthguard.data import files
 from depthguard.data.arrays import as_batch, to_uint8
-from depthguard.data.files import read_image
+from depthguard.data.files import read_readings
 from depthguard.errors import DepthguardError, DepthguardWarning
 from depthguard.models.preprocessing import Preprocessing
+from depthguard.models.resizing import BuiltIn
 
 RGB = np.random.default_rng(0).integers(0, 256, (12, 20, 3), np.uint8)
 GREY = np.arange(256, dtype=np.uint8).reshape(8, 32)
+CROP = BuiltIn("crop", "bilinear")
 COLOUR = Preprocessing(channels=3)
 
 
@@ -27,6 +29,11 @@ def saved(picture, kind, **options):
     file = io.BytesIO()
     (Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture).save(file, kind, **options)
     return file
+
+
+def read_image(file, preprocessing, **options):
+    first, *_ = read_readings(file, preprocessing, **options)
+    return first
 
 
 def pixels(file, preprocessing=COLOUR):
@@ -107,25 +114,21 @@ def test_jpeg(mode):
     assert np.abs(pixels(saved(flat.convert(mode), "JPEG", quality=95)) - np.array([200, 30, 90])).max() <= 2
 
 
-@pytest.mark.parametrize("crop", [None, 1.0, 0.875])
+@pytest.mark.parametrize("resize", ["crop", "stretch", "letterbox"])
 @pytest.mark.parametrize("size", [(8, 8), (12, 20), (30, 24)])
 @pytest.mark.parametrize("channels", [1, 3, 4])
-def test_a_file_and_an_array_give_identical_floats(crop, size, channels):
+def test_a_file_and_an_array_give_identical_floats(resize, size, channels):
     image = np.random.default_rng(2).integers(0, 256, (12, 20, channels), np.uint8)
-    wanted = Preprocessing(
-        channels=channels, size=size, resize_arrays=True, crop=crop, interpolation="bicubic"
-    )
+    wanted = Preprocessing(channels=channels, size=size, resize=BuiltIn(resize, "bicubic"))
     from_file = read_image(saved(image.squeeze(), "PNG"), wanted)
     assert torch.equal(from_file, as_batch(image[None], wanted)[0])
     assert torch.equal(from_file, as_batch(image.transpose(2, 0, 1)[None] / 255, wanted)[0])
 
 
-def test_the_models_own_size_is_not_cropped():
-    assert np.array_equal(pixels(saved(RGB, "PNG"), Preprocessing(channels=3, size=(12, 20), crop=0.8)), RGB)
-
-
 def test_a_wide_picture_keeps_its_centre():
-    assert np.array_equal(pixels(saved(RGB, "PNG"), Preprocessing(channels=3, size=(12, 12))), RGB[:, 4:16])
+    assert np.array_equal(
+        pixels(saved(RGB, "PNG"), Preprocessing(channels=3, size=(12, 12), resize=CROP)), RGB[:, 4:16]
+    )
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "BMP", "TIFF", "WEBP", "GIF"])
@@ -141,7 +144,9 @@ def test_a_damaged_byte_gives_an_image_or_one_line(kind, at, value):
     content = bytearray(saved(RGB, kind).getvalue())
     content[at % len(content)] = value
     try:
-        image = read_image(io.BytesIO(content), Preprocessing(channels=3, size=(8, 8)), max_pixels=10**5)
+        image = read_image(
+            io.BytesIO(content), Preprocessing(channels=3, size=(8, 8), resize=CROP), max_pixels=10**5
+        )
     except DepthguardError as error:
         assert "\n" not in str(error)
     else:
@@ -213,8 +218,11 @@ def deep_pgm(values, white=65535):
 def test_a_sensors_bits_in_a_16_bit_file(write, channels, bits):
     values = np.random.default_rng(0).integers(0, 2**bits, (12, 20, channels), np.uint16)
     assert np.allclose(values_of(write(values), channels=channels, bits=bits), values / (2**bits - 1))
-    with pytest.warns(DepthguardWarning, match="nearly black.*--bits"):
+    # Only grey values reach a model whole through Pillow's `convert`, so only they can hide a picture.
+    objection = pytest.raises(DepthguardError) if channels == 1 else pytest.warns(DepthguardWarning)
+    with objection as caught:
         values_of(write(values), channels=channels)
+    assert "--bits" in str(caught.value if channels == 1 else caught[0].message)
     with pytest.raises(DepthguardError, match="does not fit in 9 bits"):
         values_of(write(values), channels=channels, bits=9)
 
@@ -257,7 +265,7 @@ def test_any_number_of_bands(bands, dtype):
     for file in layouts:
         assert np.array_equal(pixels(file, Preprocessing(channels=bands)), levels)
 
-    resized = Preprocessing(channels=bands, size=(8, 8), resize_arrays=True)
+    resized = Preprocessing(channels=bands, size=(8, 8), resize=CROP)
     assert torch.equal(read_image(layouts[1], resized), as_batch(levels[None], resized)[0])
     for channels in (3, 6):
         with pytest.raises(DepthguardError, match=f"{bands} band.* takes {channels}"):
@@ -353,8 +361,6 @@ def test_transparency_is_dropped_and_flattened():
         flattened = [colour * opacity / 255 + level * (1 - opacity / 255) for level in (255, 0)]
         assert np.allclose(readings(file), [colour, *flattened], atol=1)
         assert np.array_equal(to_uint8(files.read_first(file, COLOUR)[None])[0], colour)
-        with pytest.raises(DepthguardError, match="transparency or several frames"):
-            pixels(file)
 
     assert len(readings(saved(GREY.astype(np.uint16) * 257, "PNG", transparency=9 * 257))) == 3
 

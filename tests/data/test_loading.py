@@ -116,7 +116,7 @@ def test_grey_bytes_need_no_channel_axis(small):
 
 def test_mixed_sizes_need_the_models_size(small):
     data = ([BYTES[0], BYTES[1, :5, :5]], [0, 1])
-    assert open_images(data, small(size=4)).load().shape == (2, 3, 4, 4)
+    assert open_images(data, small(size=4, resize="crop")).load().shape == (2, 3, 4, 4)
     with pytest.raises(DepthguardError, match="differ in size"):
         open_images(data, small())
 
@@ -245,10 +245,11 @@ def test_a_datasets_bad_first_image_shows_before_its_labels_are_gathered(small):
         open_images(Normalised(LABELS), small())
 
 
-def test_a_datasets_pictures_of_mixed_sizes_get_a_warning(small):
-    with pytest.warns(DepthguardWarning, match="differ in size"):
-        images = open_images(Items([PICTURES[0], PICTURES[1].resize((20, 20))]), small())
-    assert images.load().shape == (2, 3, 6, 8)
+def test_a_datasets_pictures_of_mixed_sizes_need_a_size(small):
+    pictures = Items([PICTURES[0], PICTURES[1].resize((20, 20))])
+    for options in ({}, {"resize": "stretch"}):
+        with pytest.raises(DepthguardError, match="differ in size.*--size"):
+            open_images(pictures, small(**options)).load()
 
 
 def test_one_picture_and_two_pairs(small):

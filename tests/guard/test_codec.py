@@ -43,7 +43,7 @@ def stored_classes(annotation):
     if isinstance(annotation, type) and is_dataclass(annotation):
         yield annotation
         hints = get_type_hints(annotation)
-        inner = [hints[field.name] for field in fields(annotation)]
+        inner = [hints[field.name] for field in fields(annotation) if field.compare]
     else:
         inner = get_args(annotation)
 
@@ -57,7 +57,8 @@ def test_the_schema_has_every_field_of_every_built_in_class():
     for root in (Record, *built_in, *SCHEMA):
         for kind in stored_classes(root):
             assert kind in SCHEMA, f"add {kind.__name__} to guard/file/schema.py"
-            assert sorted(SCHEMA[kind].fields.values()) == sorted(f.name for f in fields(kind) if f.init)
+            stored = [field.name for field in fields(kind) if field.init and field.compare]
+            assert sorted(SCHEMA[kind].fields.values()) == sorted(stored)
 
 
 def test_a_renamed_field_of_a_renamed_class_reads_and_writes_the_same_file(monkeypatch):

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import hashlib
 import json
@@ -26,7 +27,7 @@ def test_the_file_is_plain_safetensors_with_the_documented_checksum(digit_guard_
     digest = hashlib.sha256(header["config"].encode())
     for name, value in sorted(tensors.items()):
         digest.update(json.dumps([name, value.dtype.name, value.shape]).encode() + value.tobytes())
-    assert (header["format"], header["format_version"]) == ("depthguard", "2")
+    assert (header["format"], header["format_version"]) == ("depthguard", "3")
     assert header["checksum"] == digest.hexdigest()
     assert json.loads(header["config"])["guard"]["calibration"] in tensors
     assert os.name != "posix" or stat.S_IMODE(digit_guard_file.stat().st_mode) == 0o600
@@ -80,7 +81,9 @@ def test_the_normalisation_is_remembered_and_another_is_refused(lenet, digits, t
         (lambda data: data + b"\n", "altered"),
         (lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:], "altered"),
         (lambda data: data.replace(b": 0.05,", b": 0.95,"), "altered"),
-        (lambda data: data.replace(b'"format_version":"2"', b'"format_version":"3"'), "newer.*upgrade"),
+        (lambda data: data.replace(b'"format_version":"3"', b'"format_version":"4"'), "newer.*upgrade"),
+        (lambda data: data.replace(b'"format_version":"3"', b'"format_version":"2"'), "altered"),
+        (lambda data: data.replace(b'"format_version":"3"', b'"format_version":"1"'), "altered"),
         (lambda data: b"input,label,score\n", "not a guard file"),
         (lambda data: safetensors.numpy.save({"weight": np.ones(3)}), "not a guard file"),
     ],
@@ -98,8 +101,9 @@ def test_no_changed_bit_goes_unnoticed(tmp_path):
     for index in range(len(data)):
         for bit in (1, 8, 32, 128):
             path.write_bytes(data[:index] + bytes([data[index] ^ bit]) + data[index + 1 :])
-            with pytest.raises(dg.DepthguardError):
-                container.read(path)
+            with contextlib.suppress(dg.DepthguardError):
+                version, _, _ = container.read(path)
+                assert version == 2  # whose migration refuses the config, as tested above
 
 
 @pytest.mark.parametrize(

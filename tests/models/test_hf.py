@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import warnings
 
 import numpy as np
 import pytest
@@ -12,7 +11,6 @@ from PIL import Image
 import depthguard as dg
 from depthguard.data.loading import open_images
 from depthguard.models import layers
-from depthguard.models.hf_models import measure_processor
 
 transformers = pytest.importorskip("transformers")
 
@@ -35,11 +33,10 @@ def test_pixels_logits_and_names_match_the_library(real, sample_photos):
 
     assert classifier.preprocessing.mean == tuple(processor.image_mean)
     assert classifier.preprocessing.std == tuple(processor.image_std)
-    assert (ours - (theirs * std + mean)).abs().mean() < 0.3 / 255
-    assert torch.allclose(ours[2], theirs[2] * std + mean, atol=1.5 / 255)
+    assert (ours - (theirs * std + mean)).abs().max() < 0.01 / 255
     with torch.no_grad():
         expected, logits = model(theirs).logits, classifier(ours)
-    assert (logits - expected).abs().mean() < 0.1 * expected.std()
+    assert (logits - expected).abs().max() < 1e-3
     assert logits.argmax(1).tolist() == expected.argmax(1).tolist()
     assert classifier.classes == tuple(model.config.id2label[index] for index in range(1000))
 
@@ -55,36 +52,6 @@ def test_the_chosen_layers_span_the_model(real):
     else:
         assert {x.shape for x in blocks} == {(197, 768)}
         assert {x.kind for x in blocks[1:-1]} == {"ViTLayer"}
-
-
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [
-        ("ViT", {"size": {"height": 32, "width": 48}}),
-        ("ViT", {"do_normalize": False, "do_rescale": False}),
-        ("ConvNext", {"size": {"shortest_edge": 224}, "crop_pct": 0.95}),
-        ("ConvNext", {"size": {"shortest_edge": 384}}),
-        ("Bit", {"size": {"shortest_edge": 256}}),
-        ("MobileNetV2", {}),
-        ("MobileViT", {"size": {"shortest_edge": 288}}),
-        ("EfficientNet", {"rescale_offset": True, "rescale_factor": 1 / 127.5}),
-        ("Levit", {}),
-        ("PoolFormer", {}),
-    ],
-)
-def test_each_familys_processor_is_reproduced(family, settings, sample_photos):
-    kind = f"{family}ImageProcessor"
-    processor = (getattr(transformers, kind + "Pil", None) or getattr(transformers, kind))(**settings)
-    preprocessing, reverses = measure_processor(processor, 3)
-    picture = Image.open(sample_photos[2]).resize((400, 400))
-    theirs = np.asarray(processor(picture)["pixel_values"][0]).transpose(1, 2, 0)
-    theirs = (theirs[..., ::-1] if reverses else theirs) * preprocessing.std + preprocessing.mean
-    resample = Image.Resampling[preprocessing.interpolation.upper()]
-    ours = (
-        np.asarray(picture.resize(preprocessing.size[::-1], resample, preprocessing.window(400, 400))) / 255
-    )
-    assert reverses == (family == "MobileViT")
-    assert np.abs(ours - theirs).max() < 2.5 / 255
 
 
 @pytest.fixture(scope="module")
@@ -160,7 +127,7 @@ def edited(folder, copy, name="config.json", **changes):
         ({"model_type": "timm_wrapper"}, "name it as timm:"),
         ({"pretrained_cfg": {}}, "name it as timm:"),
         ({"model_type": "bert"}, "give an image classifier"),
-        ({"name": "preprocessor_config.json", "image_mean": [0.5, 0.5]}, "cannot reproduce the ViTImage"),
+        ({"name": "preprocessor_config.json", "image_mean": [0.5, 0.5]}, "cannot use the ViTImage"),
     ],
 )
 def test_an_unsupported_config_is_refused_by_name(changes, cause, folder, tmp_path):
@@ -176,34 +143,94 @@ def test_a_model_trained_on_soft_labels_can_be_declared_single_label(folder, tmp
     assert dg.Guard.load(tmp_path / "guard").classifier.classes == ("cat", "dog", "émeu")
 
 
-def test_a_file_of_the_models_size_can_be_cropped_as_by_the_library(folder, sample_photos, tmp_path):
-    settings = {
-        "image_processor_type": "ConvNextImageProcessor",
-        "size": {"shortest_edge": 16},
-        "crop_pct": 0.8,
-    }
-    source = edited(folder, tmp_path / "copy", "preprocessor_config.json", **settings)
-    processor = transformers.AutoImageProcessor.from_pretrained(tmp_path / "copy")
+def model_with(processor, copy):
+    """A small convolutional model, which takes any size, saved with this processor."""
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], num_labels=3)
+    transformers.ResNetForImageClassification(config).save_pretrained(copy)
+    processor.save_pretrained(copy)
+    return f"hf:{copy}"
+
+
+def processor_of(family, **settings):
+    kind = f"{family}ImageProcessor"
+    return (getattr(transformers, kind + "Pil", None) or getattr(transformers, kind))(**settings)
+
+
+def library_logits(source, picture, **settings):
+    processor = transformers.AutoImageProcessor.from_pretrained(source[3:], **settings)
+    model = transformers.AutoModelForImageClassification.from_pretrained(source[3:]).eval()
+    with torch.no_grad():
+        return model(processor(picture, return_tensors="pt")["pixel_values"].float()).logits.numpy()
+
+
+def square(side):
+    return {"height": side, "width": side}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("ViT", {"size": {"height": 32, "width": 48}}),
+        ("ViT", {"size": square(32), "do_normalize": False, "do_rescale": False}),
+        ("DeiT", {"size": square(40), "crop_size": square(32)}),  # stretches, and then crops
+        ("DeiT", {"size": square(24), "crop_size": square(32)}),  # pads
+        ("ConvNext", {"size": {"shortest_edge": 32}, "crop_pct": 0.8}),
+        ("Bit", {"size": {"shortest_edge": 40}, "crop_size": square(32)}),
+        ("MobileViT", {"size": {"shortest_edge": 40}, "crop_size": square(32)}),  # BGR
+        ("EfficientNet", {"size": square(32), "rescale_offset": True, "rescale_factor": 1 / 127.5}),
+        ("Levit", {"size": {"shortest_edge": 32}, "crop_size": square(32)}),
+        ("PoolFormer", {"size": {"shortest_edge": 32}, "crop_size": square(32)}),
+    ],
+)
+def test_a_saved_guard_gives_each_file_the_librarys_pixels(family, settings, sample_photos, tmp_path):
+    source = model_with(processor_of(family, **settings), tmp_path / "model")
+    classifier = dg.load_classifier(source)
+    height, width = classifier.preprocessing.size
+
+    finals = np.random.default_rng(0).integers(256, size=(60, height, width, 3), dtype=np.uint8)
+    dg.Guard(classifier, "softmax").fit(finals).save(tmp_path / "guard")
+    guard = dg.Guard.load(tmp_path / "guard")
 
     photo = Image.open(sample_photos[0])
-    (tmp_path / "files").mkdir()
-    for left in range(40):
-        photo.resize((16, 16), box=(left * 8, 100, left * 8 + 200, 300)).save(tmp_path / f"files/{left}.png")
-    path = tmp_path / "files/20.png"
+    processor = transformers.AutoImageProcessor.from_pretrained(source[3:])
+    for picture in (photo, photo.resize((45, 131)), photo.resize((width, height))):
+        theirs = torch.as_tensor(np.asarray(processor(picture)["pixel_values"])).float()
+        theirs = theirs.flip(1) if family == "MobileViT" else theirs
+        level = 1 / 255 / min(classifier.preprocessing.std)
 
-    def pixels_after_a_fit(**options):
-        guard = dg.Guard(dg.load_classifier(source, **options), "softmax").fit(tmp_path / "files")
-        guard.save(tmp_path / "guard")
-        with warnings.catch_warnings(action="error", category=dg.DepthguardWarning):
-            guard.check(path)
-            return open_images(path, dg.Guard.load(tmp_path / "guard").classifier).load()[0].numpy()
+        ours = guard.classifier.inputs(open_images(picture, guard.classifier).load())
+        assert (ours - theirs).abs().max() < 0.01 * level
+        assert np.allclose(guard.check(picture).logits, library_logits(source, picture), rtol=1e-3, atol=1e-4)
 
-    with pytest.warns(dg.DepthguardWarning, match="crop them to 80%.*--always-resize"):
-        assert np.allclose(pixels_after_a_fit().transpose(1, 2, 0) * 255, Image.open(path))
+    assert torch.equal(
+        open_images(finals, guard.classifier).load() * 255, torch.tensor(finals).permute(0, 3, 1, 2)
+    )
 
-    mean, std = (np.reshape(values, (3, 1, 1)) for values in (processor.image_mean, processor.image_std))
-    theirs = np.asarray(processor(Image.open(path))["pixel_values"][0]) * std + mean
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        assert np.abs(pixels_after_a_fit(always_resize=True) - theirs).max() < 2.5 / 255
-        pixels_after_a_fit(always_resize=False)
-    assert not any("--always-resize" in str(warning.message) for warning in caught)
+
+def test_a_processor_that_keeps_the_aspect_ratio(sample_photos, tmp_path):
+    processor = processor_of("Bit", size={"shortest_edge": 32}, do_center_crop=False)
+    source = model_with(processor, tmp_path / "model")
+    photo = Image.open(sample_photos[0])
+    pictures = [photo.crop((left, 0, left + 300, 200)) for left in range(0, 240, 4)]
+
+    guard = dg.Guard(dg.load_classifier(source), "softmax").fit(pictures)
+
+    larger = photo.resize((600, 400))
+    assert np.allclose(guard.check(larger).logits, library_logits(source, larger), atol=1e-4)
+    with pytest.raises(dg.DepthguardError, match="48×32 pixels and the model takes 32×48"):
+        guard.check(photo.resize((400, 600)))
+
+
+def test_options_edit_the_librarys_settings(sample_photos, tmp_path):
+    source = model_with(processor_of("DeiT", size=square(40), crop_size=square(32)), tmp_path / "model")
+    photo = Image.open(sample_photos[0])
+
+    def logits(**options):
+        classifier = dg.load_classifier(source, **options)
+        return classifier(open_images(photo, classifier).load()).numpy()
+
+    assert np.allclose(
+        logits(size=64), library_logits(source, photo, size=square(80), crop_size=square(64)), atol=1e-4
+    )
+    assert np.allclose(logits(interpolation="nearest"), library_logits(source, photo, resample=0), atol=1e-4)
+    assert np.allclose(logits(resize="stretch"), library_logits(source, photo, size=square(32)), atol=1e-4)

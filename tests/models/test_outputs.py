@@ -235,6 +235,6 @@ def test_the_flags_are_remembered_and_may_not_be_changed(cli, tmp_path):
     status, rows, _ = cli(*scan)
     assert status == 0 and cli(*scan, *flags)[:2] == (0, rows)
 
-    for other in ("--output=0", "--logits", "--always-resize"):
+    for other in ("--output=0", "--logits"):
         status, _, error = cli(*scan, other)
         assert status == 2 and "was fitted with" in error

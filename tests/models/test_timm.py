@@ -14,6 +14,7 @@ from depthguard.data.loading import open_images
 from depthguard.models import layers
 
 timm = pytest.importorskip("timm", reason="needs timm: run `make test-timm`")
+transforms = pytest.importorskip("torchvision.transforms")
 
 NAME = "resnet18.a1_in1k"
 
@@ -34,7 +35,7 @@ def test_pixels_logits_and_names_match_the_library(resnet18, sample_photos):
     theirs = torch.stack([timm.data.create_transform(**config)(Image.open(path)) for path in sample_photos])
     mean, std = (torch.tensor(config[key])[:, None, None] for key in ("mean", "std"))
     ours = torch.cat([open_images(path, resnet18).load() for path in sample_photos])
-    assert (ours - (theirs * std + mean)).abs().mean() < 0.3 / 255  # Pillow's rounding, and no shift
+    assert (ours - (theirs * std + mean)).abs().max() < 0.01 / 255
     with torch.no_grad():
         expected, logits = model(theirs), resnet18(ours)
     assert (logits - expected).abs().mean() < 0.05 * expected.std()
@@ -59,7 +60,47 @@ def test_a_folder_brings_its_own_names_and_preprocessing(tmp_path):
     classifier = dg.load_classifier(f"timm:{tmp_path}")
     found = classifier.preprocessing
     assert classifier.classes == ("cat", "dog")
-    assert (found.shape, found.mean, found.crop) == ((3, 40, 40), (0.1, 0.1, 0.1), None)
+    assert (found.shape, found.mean) == ((3, 40, 40), (0.1, 0.1, 0.1))
+
+
+@pytest.mark.parametrize("crop_mode", ["center", "squash", "border"])
+def test_a_saved_guard_gives_each_file_the_librarys_pixels(crop_mode, sample_photos, tmp_path):
+    settings = {"input_size": [3, 40, 40], "crop_pct": 0.8, "crop_mode": crop_mode}
+    config = {"architecture": "test_resnet", "num_classes": 2, "pretrained_cfg": settings}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    save_file(timm.create_model("test_resnet", num_classes=2).state_dict(), tmp_path / "model.safetensors")
+
+    finals = np.random.default_rng(0).integers(256, size=(60, 40, 40, 3), dtype=np.uint8)
+    dg.Guard(dg.load_classifier(f"timm:{tmp_path}"), "softmax").fit(finals).save(tmp_path / "guard")
+    classifier = dg.Guard.load(tmp_path / "guard").classifier
+
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(classifier.model))
+    photo = Image.open(sample_photos[0])
+    for picture in (photo, photo.resize((45, 131)), photo.resize((40, 40))):
+        ours = classifier.inputs(open_images(picture, classifier).load())
+        assert torch.allclose(ours[0], transform(picture), atol=1e-4)
+
+
+@pytest.mark.parametrize("size", [(224, 299), (301, 224), (37, 40), (1001, 333)])
+@pytest.mark.parametrize("interpolation", ["nearest", "bilinear", "bicubic", "lanczos"])
+def test_the_built_in_crop_is_torchvisions(size, interpolation, sample_photos):
+    picture = Image.open(sample_photos[0]).resize(size)
+    resize = transforms.Resize(64, transforms.InterpolationMode(interpolation))
+    theirs = transforms.Compose([resize, transforms.CenterCrop(64), transforms.ToTensor()])
+
+    classifier = dg.Classifier(torch.nn.Flatten(), size=64, resize="crop", interpolation=interpolation)
+    assert torch.equal(classifier.preprocessing.fit_picture(picture), theirs(picture))
+
+
+def test_a_torchvision_pipeline_that_normalises(sample_photos):
+    steps = [transforms.ToTensor(), transforms.Resize((40, 40)), transforms.Normalize(0.4, (0.2, 0.3, 0.25))]
+    classifier = dg.Classifier(timm.create_model("test_resnet"), preprocess=transforms.Compose(steps))
+
+    ours = classifier.inputs(open_images(sample_photos[0], classifier).load())
+    assert torch.allclose(ours[0], transforms.Compose(steps)(Image.open(sample_photos[0])), atol=1e-4)
+
+    with pytest.raises(dg.DepthguardError, match="random augmentation"):
+        dg.Classifier(classifier.model, preprocess=transforms.RandomHorizontalFlip())
 
 
 def test_fine_tuned_weights_bring_their_own_head(tmp_path):

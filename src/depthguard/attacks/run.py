@@ -27,7 +27,8 @@ from depthguard.numerics.noise import Noise, image_ids
 from depthguard.numerics.norms import INF, to_8_bit
 
 _POOL_SIZE = 256  # the most images that a pooled attack learns from
-_PIXELS_AT_ONCE = 4_000_000  # of the files in one batch
+_FILES_AT_ONCE = 48
+_PIXELS_IN_A_BATCH = 2**20  # of files
 
 
 def attack(classifier: Classifier, data: Any, spec: str, *, seed: int = 0, rounded: bool = True) -> Attacked:
@@ -70,12 +71,8 @@ def attack_images(
     if attack.method.pooled:
         attack = learn_from(classifier, images, attack.for_images(images.shape), seed, discrete)
 
-    batch_size = classifier.profile(images.shape).batch_size
-    if attack.survival:
-        batch_size = max(batch_size // attack.survival.views, 1)
-
     parts = []
-    for chunk in images.chunks(batch_size, f"Attacking with {attack.name}"):
+    for chunk in images.chunks(images_at_once(classifier, images, attack), f"Attacking with {attack.name}"):
         if attack.upload:
             parts.append(_attack_files(classifier, chunk, attack, seed))
             continue
@@ -88,6 +85,15 @@ def attack_images(
     return Attacked.join(parts)
 
 
+def images_at_once(classifier: Classifier, images: ImageSet, attack: Attack) -> int:
+    """Files are attacked in groups of one size, so it takes more of them to fill a batch."""
+    batch_size = classifier.profile(images.shape).batch_size
+    if attack.upload:
+        batch_size = max(batch_size, _FILES_AT_ONCE)
+
+    return max(batch_size // attack.survival.views, 1) if attack.survival else batch_size
+
+
 def _attack_files(classifier: Classifier, images: ImageSet, attack: Attack, seed: int) -> Attacked:
     """Files of one size are attacked together."""
     assert attack.upload is not None
@@ -96,7 +102,7 @@ def _attack_files(classifier: Classifier, images: ImageSet, attack: Attack, seed
 
     clean = images.load(classifier.device)
     y = images.y.to(classifier.device)
-    right = (classifier(clean).argmax(1) == y).nonzero()[:, 0].cpu()
+    right = (images.map(lambda x: classifier(x).argmax(1), classifier).cpu() == images.y).nonzero()[:, 0]
 
     result = clean.clone()
     success = torch.zeros_like(y, dtype=torch.bool)
@@ -125,19 +131,17 @@ def _attack_files(classifier: Classifier, images: ImageSet, attack: Attack, seed
 
 
 def _of_one_size(files: Iterable[Tensor]) -> Iterator[tuple[list[int], Tensor]]:
-    """Batches, with the position of each file. Only a few million pixels wait at a time."""
+    """Batches, with the position of each file."""
     waiting: dict[torch.Size, dict[int, Tensor]] = defaultdict(dict)
-    pixels = 0
 
     for position, file in enumerate(files):
-        waiting[file.shape][position] = file
-        pixels += file[0].numel()
-        if pixels >= _PIXELS_AT_ONCE:
-            yield from ((list(group), torch.stack([*group.values()])) for group in waiting.values())
-            waiting.clear()
-            pixels = 0
+        group = waiting[file.shape]
+        group[position] = file
+        if len(group) * file[0].numel() >= _PIXELS_IN_A_BATCH:
+            yield list(group), torch.stack([*waiting.pop(file.shape).values()])
 
-    yield from ((list(group), torch.stack([*group.values()])) for group in waiting.values())
+    for group in waiting.values():
+        yield list(group), torch.stack([*group.values()])
 
 
 def learn_from(classifier: Classifier, images: ImageSet, attack: Attack, seed: int, discrete: bool) -> Attack:

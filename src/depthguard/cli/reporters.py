@@ -7,33 +7,70 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import Progress
+from rich.progress import BarColumn, Progress, TaskProgressColumn
+
+from depthguard.progress import Forecast
 
 T = TypeVar("T")
 
 _SECONDS_BETWEEN_LINES = 30
-# By default rich forgets a step after 30 seconds, and then has no estimate for slower ones.
-_SECONDS_REMEMBERED = 24 * 3600
+
+
+@dataclass(eq=False)
+class _Loop:
+    description: str
+    total: int | None
+    forecast: Forecast | None
+    started: float
+    done: int = 0
+    last_step: float = 0.0
+
+    def status(self, now: float) -> str:
+        if self.total is None:
+            return f"{self.description}: {self.done} done"
+
+        text = f"{self.description}: {self.done} of {self.total}"
+        left = self.time_left(now)
+
+        return f"{text}, {left}" if left else text
+
+    def time_left(self, now: float) -> str:
+        if self.total is None or not 0 < self.done < self.total:
+            return ""
+
+        elapsed = self.last_step - self.started
+        if self.forecast is not None:
+            return f"about {_duration(self.forecast.left(self.done, elapsed))} left"
+
+        pace = elapsed / self.done
+        # A step that overruns takes nothing from those after it.
+        this_step = max(pace - (now - self.last_step), 0)
+        later_steps = pace * (self.total - self.done - 1)
+
+        return f"about {_duration(this_step + later_steps)} left"
 
 
 class Bars:
     """One bar for each loop that is running. They leave nothing behind."""
 
     def __init__(self, console: Console) -> None:
-        self._progress = Progress(
-            console=console, transient=True, redirect_stdout=False, speed_estimate_period=_SECONDS_REMEMBERED
-        )
+        columns = ("{task.description}", BarColumn(), TaskProgressColumn(), "{task.fields[left]}")
+        self._progress = Progress(*columns, console=console, transient=True, redirect_stdout=False)
 
-    def track(self, items: Iterable[T], description: str, total: int | None) -> Iterator[T]:
+    def track(
+        self, items: Iterable[T], description: str, total: int | None, forecast: Forecast | None
+    ) -> Iterator[T]:
         progress = self._progress
         progress.start()
-        bar = progress.add_task(description, total=total)
-        progress.advance(bar, 0)  # so that the first step already gives a speed
+        bar = progress.add_task(description, total=total, left="")
+        loop = _Loop(description, total, forecast, time.monotonic())
 
         try:
             for item in items:
                 yield item
-                progress.advance(bar)
+                loop.done += 1
+                loop.last_step = time.monotonic()
+                progress.update(bar, advance=1, left=loop.time_left(loop.last_step))
         finally:
             progress.remove_task(bar)
             if not progress.tasks:
@@ -47,30 +84,6 @@ class Bars:
             self._progress.stop()
 
 
-@dataclass(eq=False)
-class _Loop:
-    description: str
-    total: int | None
-    started: float
-    done: int = 0
-    last_step: float = 0.0
-
-    def status(self, now: float) -> str:
-        if self.total is None:
-            return f"{self.description}: {self.done} done"
-
-        text = f"{self.description}: {self.done} of {self.total}"
-        if not 0 < self.done < self.total:
-            return text
-
-        pace = (self.last_step - self.started) / self.done
-        # A step that overruns takes nothing from those after it.
-        this_step = max(pace - (now - self.last_step), 0)
-        later_steps = pace * (self.total - self.done - 1)
-
-        return f"{text}, about {_duration(this_step + later_steps)} left"
-
-
 class LogLines:
     """Plain lines that name each running loop, outermost first. A short command writes none."""
 
@@ -79,8 +92,10 @@ class LogLines:
         self._loops: list[_Loop] = []
         self._last_line = clock()
 
-    def track(self, items: Iterable[T], description: str, total: int | None) -> Iterator[T]:
-        loop = _Loop(description, total, self._clock())
+    def track(
+        self, items: Iterable[T], description: str, total: int | None, forecast: Forecast | None
+    ) -> Iterator[T]:
+        loop = _Loop(description, total, forecast, self._clock())
         self._loops.append(loop)
 
         try:

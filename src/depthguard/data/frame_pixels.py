@@ -89,7 +89,7 @@ def _render_picture(picture: Image.Image, preprocessing: Preprocessing) -> Itera
 
 
 def _render_raster(raster: Raster, preprocessing: Preprocessing) -> Iterator[Tensor]:
-    if raster.may_be_clipped:
+    if raster.may_be_clipped and raster.bits <= 16:
         refuse_low_values(raster.values[..., 0], preprocessing.bits)
 
     bands = raster.values.shape[2]

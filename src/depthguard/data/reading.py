@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 import torch
@@ -75,6 +75,16 @@ def read_every(part: Part, classifier: Classifier) -> Iterator[Readings]:
     while batch := list(islice(rows, batch_size)):
         x = torch.stack([reading for reading, _ in batch])
         yield Readings(x.to(classifier.device), [is_first for _, is_first in batch])
+
+
+def as_checked(
+    images: ImageSet, classifier: Classifier, description: str | None = None
+) -> Iterator[Readings]:
+    """A set holds each file's first reading. This gives them all, as a check of the same files does."""
+    for chunk in images.chunks(classifier.profile(images.shape).batch_size, description):
+        files = list(takewhile(lambda file: file is not None, map(chunk.file, chunk.rows.tolist())))
+
+        yield from read_every(Part(files if len(files) == len(chunk) else chunk), classifier)
 
 
 def readings_of(image: Any, preprocessing: Preprocessing, *, name: str | None = None) -> Iterable[Tensor]:

@@ -17,7 +17,7 @@ from filelock import FileLock
 from depthguard.atomic import replacing
 from depthguard.attacks.attacked import ARRAYS, Attacked
 from depthguard.attacks.registry import Attack
-from depthguard.attacks.run import attack_images
+from depthguard.attacks.run import attack_images, images_at_once
 from depthguard.data.imageset import ImageSet
 from depthguard.data.uploads import file_preprocessing, open_files
 from depthguard.evaluation import cache_keys
@@ -40,7 +40,7 @@ class AttackCache:
         if attack.method.pooled:
             return self._chunk(images, attack)
 
-        size = max(self.classifier.profile(images.shape).batch_size, _SMALLEST_CHUNK)
+        size = max(images_at_once(self.classifier, images, attack), _SMALLEST_CHUNK)
 
         return Attacked.join([self._chunk(chunk, attack) for chunk in images.chunks(size, "Images")])
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import predictions
+from depthguard.data.reading import as_checked
 from depthguard.data.uploads import file_preprocessing
 from depthguard.errors import DepthguardError
 from depthguard.evaluation import attack_runs, checks, metrics
@@ -21,7 +22,7 @@ from depthguard.evaluation.evasion.probing import probing_study
 from depthguard.evaluation.evasion.study import study
 from depthguard.evaluation.findings import Finding
 from depthguard.evaluation.schema import AdaptiveStudy, ProbingStudy, Time
-from depthguard.guard.guard import Guard, Verdicts, fitted
+from depthguard.guard.guard import Guard, Verdicts, check_readings, fitted
 from depthguard.progress import track
 
 T = TypeVar("T")
@@ -76,7 +77,7 @@ class GuardScores:
         """``given`` names the families of the attacks that the fit was given, if they are known."""
         if guard is not self.guard:
             self.guard = guard
-            self.cleans.append(guard.check(self.test_set.clean))
+            self.cleans.append(_check_clean(guard, self.test_set))
 
         verdicts = None
         examples = []
@@ -120,10 +121,10 @@ def measure(name: str, guard: Guard, test_set: EvaluationSet) -> GuardScores:
     passed_off = attack_runs.unchanged(sample, classifier, test_set.settings.rounded)
     again = guard.check(passed_off, explain=True)
 
-    clean, guard_seconds = _timed(lambda: guard.check(test_set.clean))
+    clean, guard_seconds = _timed(lambda: _check_clean(guard, test_set))
     _, model_seconds = _timed(lambda: predictions(test_set.clean, classifier))
 
-    first_scores = clean.score[: len(sample)]
+    first_scores = guard.check(sample).score  # of one reading each, as attacks have
     findings = [checks.clean_against_clean(first_scores, again.score[::-1], name)]
 
     edited = {}
@@ -153,6 +154,10 @@ def measure(name: str, guard: Guard, test_set: EvaluationSet) -> GuardScores:
         probing=probing,
         findings=findings,
     )
+
+
+def _check_clean(guard: Guard, test_set: EvaluationSet) -> Verdicts:
+    return check_readings(guard, as_checked(test_set.clean, fitted(guard).classifier), None, explain=False)
 
 
 def _edited(test_set: EvaluationSet, edit: Edit) -> ImageSet:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from depthguard.data.imageset import ImageSet
+from depthguard.data.reading import as_checked
 from depthguard.detectors.base import Detector, Scored
 from depthguard.errors import DepthguardError
 from depthguard.models.classifier import Classifier
@@ -18,18 +19,25 @@ def finite_scores(scored: Scored) -> Tensor:
 
 
 def calibration_scores(detector: Detector, classifier: Classifier, images: ImageSet) -> tuple[Tensor, Tensor]:
-    """The scores of clean images, sorted, and the predicted class of each."""
+    """The scores of clean images, sorted, and the predicted class of each.
 
-    def score_and_label(x: Tensor) -> Tensor:
-        scored = detector.score(classifier, x)
-        return torch.stack([finite_scores(scored), scored.logits.argmax(1).float()], 1)
-
+    As in a check, a file counts by its most suspicious reading.
+    """
+    worst: list[tuple[float, int]] = []
     with classifier.in_use():
-        scores, labels = images.map(score_and_label, classifier, "Calibrating").cpu().unbind(1)
+        for readings in as_checked(images, classifier, "Calibrating"):
+            scored = detector.score(classifier, readings.x)
+            rows = zip(finite_scores(scored).tolist(), scored.logits.argmax(1).tolist(), strict=True)
+
+            for row, is_first in zip(rows, readings.is_first, strict=True):
+                worst.append(row if is_first else max(worst.pop(), row))
+
+    scores = torch.tensor([score for score, _ in worst], dtype=torch.float32)
+    labels = torch.tensor([label for _, label in worst])
 
     broken = int((scores == _WORST_SCORE).sum())
     if broken:
         raise DepthguardError(f"{broken} clean images score NaN: check that the model's outputs are finite")
 
     order = scores.argsort(stable=True)
-    return scores[order], labels[order].long()
+    return scores[order], labels[order]

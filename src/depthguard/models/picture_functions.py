@@ -94,7 +94,7 @@ class OwnFunction(Resize):
 
     name: str
     probes: list[Tensor]  # uint8
-    measured: Measured | None = field(default=None, repr=False)
+    measured: Measured | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def of(cls, function: Any) -> Self:

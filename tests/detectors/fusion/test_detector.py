@@ -226,7 +226,7 @@ def test_a_fit_says_how_long_it_will_take_before_the_long_work(lenet, digits):
     class Listener:
         say = staticmethod(events.append)
 
-        def track(self, items, description, total):
+        def track(self, items, description, total, forecast):
             events.append(description)
             return items
 

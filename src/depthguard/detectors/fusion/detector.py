@@ -26,7 +26,7 @@ from depthguard.detectors.fusion.signals import GROUPS, Signals
 from depthguard.detectors.mix import nothing_to_learn
 from depthguard.errors import DepthguardError, warn
 from depthguard.models.classifier import Classifier, input_gradient
-from depthguard.progress import is_reported
+from depthguard.progress import following, is_reported
 from depthguard.specs import Count, Index, Names, Reader
 
 _MOST_IMAGES = 5000
@@ -93,11 +93,10 @@ class FusionClean(Detector):
 
         basis = PatchBasis.fit(context.clean[:_BASIS_IMAGES].batches(context.classifier))
         setup = GroupSetup(context, basis, SavedWork.of(context), views, steps, _EFFORTS[effort])
-        if is_reported():
-            announce(setup, groups, batches)
 
-        measure = Signals(basis, [GROUPS[name].fit(setup) for name in groups])
-        evidence = gather(context, measure, batches, setup.work)
+        with following(announce(setup, groups, batches) if is_reported() else {}):
+            measure = Signals(basis, [GROUPS[name].fit(setup) for name in groups])
+            evidence = gather(context, measure, batches, setup.work)
 
         return cls._learn(measure, evidence, left_out, context.key, support)
 

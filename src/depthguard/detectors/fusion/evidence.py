@@ -11,7 +11,9 @@ from depthguard.detectors.fusion.examples import Batch
 from depthguard.detectors.fusion.saved_work import SavedWork, Tensors, digest
 from depthguard.detectors.fusion.signals import Signals
 from depthguard.numerics.norms import from_levels, to_8_bit
-from depthguard.progress import track
+from depthguard.progress import silently, track
+
+STAGE = "Making and measuring examples"
 
 _FAMILY = "resembles "  # starts the name of an empty tensor that stands for a family
 
@@ -34,7 +36,7 @@ def gather(context: FitContext, signals: Signals, batches: Sequence[Batch], work
     keys = {group.name: digest(group) for group in signals.groups}
 
     parts = []
-    for batch in track(batches, "Making and measuring examples", len(batches)):
+    for batch in track(batches, STAGE, len(batches)):
         # The user's attacks are not among what the folder is keyed by.
         kept = SavedWork(None, work.device) if batch.kind == "given" else work
         tensors = kept.read(batch.name) or _make(batch)
@@ -59,7 +61,8 @@ def gather(context: FitContext, signals: Signals, batches: Sequence[Batch], work
 
 
 def _make(batch: Batch) -> Tensors:
-    examples = batch.make()
+    with silently():
+        examples = batch.make()
     if examples is None:
         return {}
 

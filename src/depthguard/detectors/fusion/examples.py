@@ -65,6 +65,7 @@ class Batch:
     make: Callable[[], Examples | None]  # None if its family is withheld
     images: float  # about how many it gives
     passes: float = 0  # about how many forward passes they take to make
+    on_files: bool = False
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,8 @@ def clean_batches(context: FitContext, effort: float) -> list[Batch]:
 
         for copy in range(amounts.file_edits):
             name = f"honest-file-{index}-{copy}"
-            batches.append(Batch(name, "honest", partial(_edited_files, context, images, name), len(images)))
+            make = partial(_edited_files, context, images, name)
+            batches.append(Batch(name, "honest", make, len(images), on_files=True))
 
     return batches
 
@@ -155,8 +157,10 @@ def _render_batches(context: FitContext, amounts: Amounts, effort: float) -> Ite
                 optimiser = optimiser.blinded(draws)
 
             passes = size * (optimiser.steps * PASSES_PER_GRADIENT + 3)
-            make = _rendered_files if style == "file" else _rendered
-            yield Batch(name, "render", partial(make, context, images, optimiser, name), size, passes)
+            make = partial(
+                _rendered_files if style == "file" else _rendered, context, images, optimiser, name
+            )
+            yield Batch(name, "render", make, size, passes, on_files=style == "file")
 
 
 def _as_they_are(images: ImageSet, resembles: frozenset[str] = frozenset()) -> Examples:

@@ -1,19 +1,28 @@
-"""The fitting images as a sender holds them: files, which reach the model through an encoder and the resize."""
+"""The fitting images as a sender holds them: files, which go through an encoder and the resize."""
 
 import math
+from dataclasses import dataclass
+from statistics import median_low
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from depthguard.attacks.upload import Route
+from depthguard.data import corruptions
 from depthguard.data.imageset import ImageSet
 from depthguard.data.uploads import Encoder, file_preprocessing, open_files, resampled, uploaded, working_side
 from depthguard.detectors.base import FitContext
 from depthguard.detectors.fusion.honest_edits import honest_edit
+from depthguard.detectors.fusion.pixel_network import TILE
 from depthguard.detectors.fusion.renders.draws import Draws
+from depthguard.models.linear_resize import LinearResize
 from depthguard.numerics.norms import to_8_bit
 
 CANDIDATES = 3  # images that are opened for each one in a batch
+
+_SIZES_SEEN = 15
+_TILES_PER_FILE = 6
 
 
 def draw_encoder(draws: Draws) -> Encoder:
@@ -48,3 +57,42 @@ def files_of_one_size(
     x = to_8_bit(torch.stack([resampled(files[row], (height, width)) for row in rows]))
 
     return candidates[torch.tensor(rows)], x, Route(draw_encoder(draws), preprocessing, (height, width))
+
+
+@dataclass(frozen=True)
+class FileTiles:
+    """Pieces of files, each as large as what the resize makes into one tile of the model's pixels."""
+
+    tiles: Tensor  # uint8
+    resize: LinearResize
+
+    @classmethod
+    def cut(cls, context: FitContext, images: ImageSet) -> Self:
+        """At random places, and at the scale of a file that has the usual size."""
+        preprocessing = file_preprocessing(context.classifier, images)
+        side = working_side(images.shape)
+        sizes = [
+            (file.shape[1], file.shape[2]) for file in open_files(images[:_SIZES_SEEN], preprocessing, side)
+        ]
+        resize = LinearResize.near(preprocessing, median_low(sizes)).central(TILE)
+
+        height = resize.rows.shape[1]
+        width = resize.columns.shape[1]
+        draws = Draws((context.key, "file tiles"), torch.device("cpu"))
+
+        tiles = []
+        for file in open_files(images, preprocessing, side):
+            large = resampled(file, (max(file.shape[1], height), max(file.shape[2], width)))
+            for _ in range(_TILES_PER_FILE):
+                top = draws.randint(0, large.shape[1] - height)
+                left = draws.randint(0, large.shape[2] - width)
+                tiles.append(
+                    large[:, top : top + height, left : left + width].mul(255).round().to(torch.uint8)
+                )
+
+        return cls(torch.stack(tiles), resize)
+
+    def uploaded(self, x: Tensor, encoder: Encoder) -> Tensor:
+        saved = x if encoder.quality is None else corruptions.jpeg(x, encoder.quality)
+
+        return to_8_bit(self.resize(saved))

@@ -1,52 +1,112 @@
-"""Telling the user, before the long work, how long a fit will take."""
+"""How long a fit will take: a little of each kind of work is timed, and scaled up."""
 
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from depthguard.detectors.fusion.examples import PASSES_PER_GRADIENT, Batch
-from depthguard.detectors.fusion.groups.base import GroupSetup
+from depthguard.detectors.fusion import evidence, examples, pixel_training
+from depthguard.detectors.fusion.examples import Batch
+from depthguard.detectors.fusion.groups import depth, views
+from depthguard.detectors.fusion.groups.base import GroupSetup, SignalGroup
+from depthguard.detectors.fusion.groups.pixels import Pixels
 from depthguard.detectors.fusion.pixel_training import Course, train_network
-from depthguard.progress import say, silently
+from depthguard.detectors.fusion.saved_work import SavedWork
+from depthguard.detectors.fusion.signals import GROUPS, Signals
+from depthguard.progress import Plan, say, silently
 
-_TRIAL_STEPS = 3
+_TRIAL_IMAGES = 16
+_TRIAL_STEPS = 8
+_TRIAL_RENDERS = 4  # batches of each kind
+_VIEWS_TRIED = 7  # about, to choose among them
+_CALIBRATION_IMAGES = 0.7  # about, for each fitting image
 
 
-def announce(setup: GroupSetup, groups: Collection[str], batches: Sequence[Batch]) -> None:
-    """Time a little of each kind of work, and scale it up."""
-    context = setup.context
-    classifier = context.classifier
-    x = context.clean[: context.profile.batch_size].load(classifier.device)
-    one_pass = _seconds(lambda: classifier(x).cpu()) / len(x)
+def announce(setup: GroupSetup, groups: Collection[str], batches: Sequence[Batch]) -> Plan:
+    """Tell the user, and give the seconds that each stage should take."""
+    with silently():
+        plan = _plan(setup, groups, batches)
 
-    one_check = one_pass * (PASSES_PER_GRADIENT * (1 + setup.steps) if "counter" in groups else 1)
-    if "views" in groups:
-        one_check += one_pass * setup.views
-    if classifier.witness is not None:
-        witness = classifier.witness
-        one_check += _seconds(lambda: witness(x).cpu()) / len(x)
-
-    total = sum(batch.passes * one_pass + batch.images * one_check for batch in batches)
-    total += one_pass * len(context.reference) + one_check * len(context.clean)  # the classes; calibration
-
-    if "pixels" in groups:
-        course = Course.plan(context, setup.effort)
-        trial = replace(course, images=course.images[:16], steps=_TRIAL_STEPS)
-        with silently():
-            total += (
-                _seconds(lambda: train_network(context, setup.basis, trial)) * course.steps / _TRIAL_STEPS
-            )
-
+    total = sum(map(sum, plan.values()))
     if total < 90:
         say("The fit will take a minute or so, or less.")
     else:
         hint = " --effort quick takes about a third of that." if setup.effort >= 1 else ""
         say(f"The fit will take about {total / 60:.0f} minutes, less any work that it has kept.{hint}")
 
+    return plan
+
+
+def _plan(setup: GroupSetup, groups: Collection[str], batches: Sequence[Batch]) -> Plan:
+    context = setup.context
+    classifier = context.classifier
+    sample = context.clean[: max(context.profile.batch_size, _TRIAL_IMAGES)]
+    trial = replace(
+        setup, context=replace(context, clean=sample[:_TRIAL_IMAGES]), work=SavedWork(None, classifier.device)
+    )
+
+    def per_image(work: Callable[..., object]) -> float:
+        work(sample[:2].load(classifier.device))  # to warm up
+        return _seconds(lambda: [work(x) for x in sample.batches(classifier)]) / len(sample)
+
+    one_pass = per_image(lambda x: classifier(x).cpu())
+    fitted: list[SignalGroup] = [
+        GROUPS[name].fit(trial) for name in groups if name not in ("depth", "pixels")
+    ]
+
+    plan: dict[str, Sequence[float]] = {}
+    if "depth" in groups:
+        plan[depth.STAGE] = [one_pass * len(context.reference[: depth.MOST_IMAGES])]
+    if "views" in groups:
+        plan["Choosing views"] = [one_pass * _VIEWS_TRIED * len(context.clean[: views.TRIAL_IMAGES])]
+    if "pixels" in groups:
+        course = Course.plan(context, setup.effort)
+        short = replace(course, images=course.images[:_TRIAL_IMAGES], steps=1)
+        fitted.append(Pixels(train_network(context, setup.basis, short)))
+
+        one = _seconds(lambda: train_network(context, setup.basis, short))
+        more = _seconds(lambda: train_network(context, setup.basis, replace(short, steps=1 + _TRIAL_STEPS)))
+        plan[pixel_training.STAGE] = [max(more - one, 0) / _TRIAL_STEPS * course.steps]
+
+    signals = Signals(setup.basis, fitted)
+    one_check = per_image(lambda x: signals(classifier, x).logits.cpu())
+
+    making = _making(trial, batches, one_pass)
+    plan[evidence.STAGE] = [
+        seconds + one_check * batch.images for seconds, batch in zip(making, batches, strict=True)
+    ]
+    plan["Calibrating"] = [one_check * _CALIBRATION_IMAGES * len(context.clean)]
+
+    return plan
+
+
+def _making(trial: GroupSetup, batches: Sequence[Batch], one_pass: float) -> list[float]:
+    """The seconds to make each batch. Edits cost by the image, and attacks by the pass."""
+    small = examples.clean_batches(trial.context, trial.effort)
+    per_image = {}
+    per_pass = {}
+
+    for on_files in (False, True):
+        edits = [batch for batch in small if batch.kind == "honest" and batch.on_files == on_files]
+        per_image[on_files] = _seconds_to_make(edits[:1]) / _TRIAL_IMAGES
+
+        renders = [batch for batch in batches if batch.kind == "render" and batch.on_files == on_files]
+        renders = renders[:_TRIAL_RENDERS]
+        passes = sum(batch.passes for batch in renders)
+        per_pass[on_files] = _seconds_to_make(renders) / passes if renders else one_pass
+
+    return [
+        batch.images * per_image[batch.on_files]
+        if batch.kind == "honest"
+        else batch.passes * per_pass[batch.on_files]
+        for batch in batches
+    ]
+
+
+def _seconds_to_make(batches: Sequence[Batch]) -> float:
+    return _seconds(lambda: [batch.make() for batch in batches])
+
 
 def _seconds(work: Callable[[], object]) -> float:
-    """Of a second run, since the first warms up."""
-    work()
     start = time.perf_counter()
     work()
 

@@ -1,6 +1,7 @@
 """Training the pixel network. It needs no pass through the model, so its examples never repeat.
 
 Each tile is shown twice: as it is or after an honest edit, and after a random render at an attack's strength.
+Of photographs, some tiles are cut from the files, and are changed before the encoder and the resize.
 """
 
 import math
@@ -11,7 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from depthguard.data.imageset import ImageSet
+from depthguard.data.uploads import are_photographs
 from depthguard.detectors.base import FitContext
+from depthguard.detectors.fusion.file_examples import FileTiles, draw_encoder
 from depthguard.detectors.fusion.honest_edits import honest_edit
 from depthguard.detectors.fusion.patches import PatchBasis
 from depthguard.detectors.fusion.pixel_network import TILE, PixelNetwork, tile_grid
@@ -23,6 +26,7 @@ from depthguard.progress import track
 HONEST_KINDS = ("clean", "jpeg", "noise", "blur", "other")
 KINDS = (*HONEST_KINDS, "pixels", "smooth", "colour", "flow", "patch")
 FEWEST_TILES = 1000
+STAGE = "Training the pixel network"
 
 _MOST_TILES = 20_000
 _FEWEST_PER_CLASS = 30
@@ -31,6 +35,7 @@ _TILES_PER_RENDER = 8
 _EPOCHS = 12
 _MOST_STEPS = 1500
 _CLASS_WEIGHT = 0.7
+_FILE_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class Course:
     images: ImageSet
     tiles: int
     learns_classes: bool
+    has_files: bool
     steps: int
 
     @classmethod
@@ -56,12 +62,16 @@ class Course:
         learns_classes = apart and per_image == 1 and tiles >= _FEWEST_PER_CLASS * context.profile.n_classes
         steps = min(_EPOCHS * tiles / (_RENDERS_PER_STEP * _TILES_PER_RENDER), _MOST_STEPS)
 
-        return cls(images, tiles, learns_classes, math.ceil(effort * steps))
+        # The class head reads whole images, and a tile of a file is a part of one.
+        has_files = context.has_photographs and per_image > 1 and are_photographs(images, context.classifier)
+
+        return cls(images, tiles, learns_classes, has_files, math.ceil(effort * steps))
 
 
 def train_network(context: FitContext, basis: PatchBasis, course: Course) -> PixelNetwork:
     device = context.classifier.device
     tiles = torch.cat([_cut(chunk.load()) for chunk in course.images.chunks(64)])
+    file_tiles = FileTiles.cut(context, course.images) if course.has_files else None
 
     n_classes = context.profile.n_classes if course.learns_classes else 0
     drawn = PixelNetwork.draw(len(basis.filters), len(KINDS), n_classes, context.rng("pixel network"))
@@ -74,9 +84,9 @@ def train_network(context: FitContext, basis: PatchBasis, course: Course) -> Pix
     parameters = [*network.weights, *network.biases, *torch.nn.ModuleList(norms).parameters()]
     optimiser = torch.optim.AdamW(parameters, weight_decay=0.05, fused=True)
 
-    for step in track(range(course.steps), "Training the pixel network", course.steps):
+    for step in track(range(course.steps), STAGE, course.steps):
         draws = Draws((context.key, "pixel network", step), device)
-        x, kinds, rows = _batch(tiles, draws, context.withheld, device)
+        x, kinds, rows = _batch(tiles, file_tiles, draws, context.withheld, device)
 
         with torch.enable_grad():
             changes, classes = network(x, basis, basis.analyse(x - 0.5), norms)
@@ -103,20 +113,23 @@ def _cut(x: Tensor) -> Tensor:
 
 
 def _batch(
-    tiles: Tensor, draws: Draws, withheld: frozenset[str], device: torch.device
+    tiles: Tensor, file_tiles: FileTiles | None, draws: Draws, withheld: frozenset[str], device: torch.device
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Changed tiles, the kind of each change, and the tile that each was made from."""
     images = []
     kinds = []
     rows = []
     for _ in range(_RENDERS_PER_STEP):
-        chosen = torch.tensor(draws.choices(range(len(tiles)), k=_TILES_PER_RENDER))
-        x = from_levels(tiles[chosen].to(device).float())
+        files = file_tiles if file_tiles and draws.chance(_FILE_SHARE) else None
+        bank = files.tiles if files else tiles
+
+        chosen = torch.tensor(draws.choices(range(len(bank)), k=_TILES_PER_RENDER))
+        x = from_levels(bank[chosen].to(device).float())
         if draws.chance(0.5):
             x = x.flip(3)
 
         for kind, changed in (_honest(x, draws), _suspect(x, draws, withheld)):
-            images.append(changed)
+            images.append(files.uploaded(changed, draw_encoder(draws)) if files else changed)
             kinds += [KINDS.index(kind)] * len(x)
             rows.append(chosen)
 

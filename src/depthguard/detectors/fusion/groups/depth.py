@@ -21,8 +21,9 @@ from depthguard.numerics.projections import Projection
 
 FEWEST_PER_CLASS = 8
 BLOCKS = 4
+STAGE = "Describing the classes"
 _MOST_DIMENSIONS = 128
-_MOST_IMAGES = 20_000
+MOST_IMAGES = 20_000
 _HALFSPACES = 256
 _SUBSAMPLE = 32
 _REACH = 0.5
@@ -96,10 +97,10 @@ class Depth(SignalGroup):
     def fit(cls, setup: GroupSetup) -> Self:
         context = setup.context
         classifier = context.classifier
-        reference = context.reference[:_MOST_IMAGES]
+        reference = context.reference[:MOST_IMAGES]
 
         taps = {layer.name: summarise for layer in blocks(context.profile.layers, BLOCKS)}
-        found = [classifier.run(x, taps)[1] for x in reference.batches(classifier, "Describing the classes")]
+        found = [classifier.run(x, taps)[1] for x in reference.batches(classifier, STAGE)]
 
         labels = reference.y.to(classifier.device)
         rng = context.rng("depth")

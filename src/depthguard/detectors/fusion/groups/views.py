@@ -21,7 +21,7 @@ from depthguard.detectors.fusion.patches import PatchBasis
 from depthguard.models.classifier import Classifier
 from depthguard.numerics.fast_paths import fast_path
 
-_TRIAL_IMAGES = 256
+TRIAL_IMAGES = 256
 _STRENGTHS = (0.32, 0.16, 0.08, 0.056, 0.04, 0.028, 0.02, 0.01)
 _TOLERANCE = 0.1  # mirroring may change this many more predictions than a shift does
 _FEWEST_CHANGES = 0.03
@@ -114,7 +114,7 @@ def logits_in_batches(x: Tensor, classifier: Classifier) -> Tensor:
 def _counter_of_changes(setup: GroupSetup) -> Callable[[View], float]:
     """Gives the share of clean predictions that a view changes."""
     classifier = setup.context.classifier
-    sample = setup.context.clean[:_TRIAL_IMAGES]
+    sample = setup.context.clean[:TRIAL_IMAGES]
     labels = sample.map(lambda x: classifier(x).argmax(1), classifier)
 
     def changes(view: View) -> float:
