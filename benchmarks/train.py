@@ -150,7 +150,7 @@ def train(model: nn.Module, x: Tensor, y: Tensor, recipe: Recipe, seed: int, che
 
 def labelled(path: Path, name: str) -> ImageSet:
     shape = ZOO[name].shape
-    reader = dg.Classifier(build(name, MOST_CLASSES), size=shape[1:])
+    reader = dg.Classifier(build(name, MOST_CLASSES), size=shape[1:], resize="crop")
 
     images = open_images(path, reader.for_shape(shape))
     if images.labels is None:

@@ -16,6 +16,7 @@ BRIEF = {
     "fgsm": "",
     "nes": "steps=3,queries=6",
     "universal": "epochs=2",
+    "substitute": "steps=8,queries=2,epochs=2",
 }
 SPECS = [
     f"{name}:{BRIEF.get(name, 'steps=8')}" + (f",norm={norm},eps={BUDGETS[norm]}" if norm else "")

@@ -248,7 +248,7 @@ def test_a_datasets_bad_first_image_shows_before_its_labels_are_gathered(small):
 def test_a_datasets_pictures_of_mixed_sizes_need_a_size(small):
     pictures = Items([PICTURES[0], PICTURES[1].resize((20, 20))])
     for options in ({}, {"resize": "stretch"}):
-        with pytest.raises(DepthguardError, match="differ in size.*--size"):
+        with pytest.raises(DepthguardError, match=r"differ in size.*--size"):
             open_images(pictures, small(**options)).load()
 
 

@@ -152,7 +152,7 @@ def test_an_attack_cannot_hide_in_the_low_values_of_sixteen_bits(kind, bright_pi
 
     assert np.array_equal(np.asarray(Image.open(file).convert("L"))[1:], flagged[1:])
     for upload in (file.getvalue(), Image.open(file)):
-        with pytest.raises(dg.DepthguardError, match="low values.*--bits"):
+        with pytest.raises(dg.DepthguardError, match=r"low values.*--bits"):
             digit_guard.check(upload)
 
 

@@ -94,7 +94,7 @@ def test_a_narrow_strip_is_cropped_without_a_huge_picture():
 
 @pytest.mark.parametrize("holdout", [HOLDOUT, np.zeros((60, 20, 20, 3), np.uint8)], ids=["files", "arrays"])
 def test_the_resize_is_never_guessed(holdout):
-    with pytest.raises(dg.DepthguardError, match="--resize crop, stretch or letterbox.*--preprocess"):
+    with pytest.raises(dg.DepthguardError, match=r"--resize crop, stretch or letterbox.*--preprocess"):
         fitted(dg.Classifier(network(), size=(16, 24)), holdout)
 
 
@@ -104,7 +104,7 @@ def test_a_guard_that_never_resized_refuses_another_size_until_it_is_told_how(tm
     )
     picture = noise((64, 48))
 
-    with pytest.raises(dg.DepthguardError, match="48×64 pixels and the model takes 16×24.*--resize"):
+    with pytest.raises(dg.DepthguardError, match=r"48×64 pixels and the model takes 16×24.*--resize"):
         dg.Guard.load(tmp_path / "guard", dg.Classifier(network())).check(picture)
 
     guard = dg.Guard.load(tmp_path / "guard", dg.Classifier(network(), preprocess=letterbox))

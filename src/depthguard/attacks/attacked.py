@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -44,12 +45,12 @@ class Attacked:
         return cls(**arrays, files=[file for part in parts for file in part.files or ()])
 
     @property
-    def arrays(self) -> dict[str, np.ndarray]:
+    def arrays(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ARRAYS}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         with replacing(path) as file:
-            np.savez_compressed(file, **self.arrays)  # type: ignore[arg-type]
+            np.savez_compressed(file, **self.arrays)
 
     def save_files(self, folder: str | os.PathLike[str], classes: Sequence[str] | None = None) -> None:
         """Write each successful file, named by its row, into a folder for its original class."""

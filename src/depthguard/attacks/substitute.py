@@ -81,7 +81,7 @@ def _trained(x: Tensor, logits: Tensor, epochs: int, rng: torch.Generator) -> nn
     """By distillation: the network matches the victim's softened probabilities."""
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         torch.default_generator.manual_seed(rng.initial_seed())
-        network = _network(x.shape[1], logits.shape[1]).to(x.device, memory_format=torch.channels_last)
+        network = _network(x.shape[1], logits.shape[1]).to(x.device)
 
     wanted = (logits / _TEMPERATURE).softmax(1)
     batches = [

@@ -63,8 +63,8 @@ class AttackCache:
             digest.update(part.load().numpy().tobytes())
         digest.update(images.y.numpy().tobytes())
         if attack.upload:
-            for file in open_files(images, file_preprocessing(self.classifier, images), attack.upload.side):
-                digest.update(repr(file.shape).encode() + file.numpy().tobytes())
+            for image in open_files(images, file_preprocessing(self.classifier, images), attack.upload.side):
+                digest.update(repr(image.shape).encode() + image.numpy().tobytes())
         path = self.folder / f"{attack.name}-{digest.hexdigest()[:32]}.npz"
 
         probe = images[: cache_keys.PROBE_IMAGES].load(self.classifier.device)

@@ -1,0 +1,177 @@
+"""Attacks on the file, against services that crop, stretch or letterbox photographs of clothes.
+
+Each service gets its own guard, and `evaluate` runs `uploads` on it. A family with too few successes is then
+run on further test photographs. Labels are compared with those of the service's own code, which does not use
+depthguard. The report of the first service is left in OUT/uploads/crop.
+"""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from PIL import Image
+from transformers import AutoImageProcessor
+
+import depthguard as dg
+from benchmarks import common
+from benchmarks.common.data import find
+from benchmarks.fusion import HEADLINE, only_guard, print_attacks, print_rates
+from depthguard.data.imageset import ImageSet
+from depthguard.data.loading import open_images, with_ids
+from depthguard.data.splits import shuffled
+from depthguard.evaluation.metrics import share
+
+SIDE = 128
+MORE_IMAGES = 48  # at a time
+
+
+def stretched(picture: Image.Image) -> np.ndarray:
+    return np.asarray(picture.resize((SIDE, SIDE), Image.Resampling.BILINEAR))
+
+
+def letterboxed(picture: Image.Image) -> np.ndarray:
+    """As detection pipelines do it: without antialiasing, on grey."""
+    scale = SIDE / max(picture.size)
+    small = cv2.resize(np.asarray(picture), (round(picture.width * scale), round(picture.height * scale)))
+
+    rows = SIDE - small.shape[0]
+    columns = SIDE - small.shape[1]
+    borders = (rows // 2, rows - rows // 2, columns // 2, columns - columns // 2)
+
+    return cv2.copyMakeBorder(small, *borders, cv2.BORDER_CONSTANT, value=(114, 114, 114))
+
+
+# What depthguard is told of each service, and the service's own resize. The first leaves it to transformers.
+SERVICES: dict[str, tuple[dict[str, Any], Callable[[Image.Image], np.ndarray] | None]] = {
+    "crop": ({}, None),
+    "stretch": ({"resize": "stretch", "interpolation": "bilinear"}, stretched),
+    "letterbox": ({"preprocess": letterboxed}, letterboxed),
+}
+
+
+def own_labels(service: str, classifier: dg.Classifier, files: list[Path]) -> np.ndarray:
+    processor = AutoImageProcessor.from_pretrained(find("clothing/resnet18"))
+    _, resize = SERVICES[service]
+
+    labels = []
+    for file in files:
+        picture = Image.open(file).convert("RGB")
+        inputs = processor(resize(picture) if resize else picture, do_resize=not resize, return_tensors="pt")
+        with torch.no_grad():
+            labels.append(int(classifier.model(inputs["pixel_values"].to(classifier.device)).logits.argmax()))
+
+    return np.array(labels)
+
+
+def caught_by_family(
+    guard: dg.Guard, results: dict[str, Any], spare: ImageSet, fewest: int
+) -> dict[str, Any]:
+    """Counts of caught attacks. Those on the ``spare`` images are checked as the saved files."""
+    figures = only_guard(results)
+    families: dict[str, list[str]] = {}
+    for name, facts in results["attacks"].items():
+        families.setdefault(facts["family"], []).append(name)
+
+    counts = {}
+    for family, names in families.items():
+        found = [figures["attacks"][name]["caught"][HEADLINE] for name in names if figures["attacks"][name]]
+        caught = sum(count["count"] for count in found)
+        successes = sum(count["of"] for count in found)
+
+        facts = results["attacks"][names[0]]
+        # An attack that learns from its images would be the weaker for taking a few at a time.
+        for images in spare.chunks(len(spare) if facts["method"] == "substitute" else MORE_IMAGES):
+            if successes >= fewest:
+                break
+
+            attacked = dg.attack(guard.classifier, images, facts["spec"])
+            files = [attacked.files[row] for row in np.flatnonzero(attacked.success)]
+            caught += int(guard.check(files).flagged.sum()) if files else 0
+            successes += len(files)
+
+        counts[family] = share(caught, successes)
+
+    return counts
+
+
+def fit_and_test(
+    service: str, holdout: int, clean: int, images: int, successes: int, device: torch.device, out: Path
+) -> dict[str, Any]:
+    classifier = dg.load_classifier(f"hf:{find('clothing/resnet18')}", device=device, **SERVICES[service][0])
+
+    def first(part: str, count: int) -> ImageSet:
+        return shuffled(with_ids(open_images(find(f"clothing/{part}"), classifier)), seed=0)[:count]
+
+    start = time.process_time()
+    guard = dg.Guard(classifier, fpr=0.01).fit(first("holdout", holdout), first("train", holdout))
+    seconds = time.process_time() - start
+    guard.save(out / f"uploads/{service}.safetensors")
+
+    test = first("test", clean)
+    is_reported = service == "crop"
+    results = dg.evaluate(
+        guard,
+        test,
+        max_attacked=images,
+        adaptive=is_reported,
+        out=out / f"uploads/{service}" if is_reported else None,
+        cache=out / "cache",
+    )
+
+    files = [test.file(row) for row in test.rows.tolist()]
+    labels = guard.check([file.read_bytes() for file in files]).label
+
+    return results | {
+        "fit_seconds": seconds,
+        "other_labels": int((labels != own_labels(service, classifier, files)).sum()),
+        "families": caught_by_family(guard, results, test[images:], successes),
+    }
+
+
+def main() -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("--service", action="append", choices=SERVICES, help="may be repeated (all)")
+    common.add_sizes(
+        parser,
+        holdout=common.Size(1400, 130, "photographs that fit and calibrate, and as many for the reference"),
+        clean=common.Size(981, 24, "test photographs, which are the negatives"),
+        images=common.Size(144, 4, "of the test photographs, which every attack tries"),
+        successes=common.Size(100, 1, "at least, in each family, if the test photographs allow"),
+    )
+    options = parser.parse_args()
+
+    services = options.service or list(SERVICES)
+    sizes = (options.holdout, options.clean, options.images, options.successes)
+    cases = [(service, *sizes, torch.device(options.device), options.out) for service in services]
+    runs = common.measure(fit_and_test, cases, options.out / "uploads", options.jobs)
+
+    def row(name: str, cell: Callable[[dict[str, Any]], object]) -> list[object]:
+        return [name, *map(cell, runs)]
+
+    def rates(run: dict[str, Any]) -> list[float]:
+        return [100 * count["rate"] for count in run["families"].values() if count["of"]]
+
+    rows = [[family, *(_of(run["families"][family]) for run in runs)] for family in runs[0]["families"]]
+    rows += [
+        row("Mean over families", lambda run: mean(rates(run))),
+        row("Worst family", lambda run: min(rates(run))),
+        row("Clean photographs flagged", lambda run: _of(only_guard(run)["headline"]["false_alarms"])),
+        row("Labels unlike the service's", lambda run: str(run["other_labels"])),
+        row("The model's accuracy", lambda run: 100 * run["model"]["accuracy"]),
+        row("Fit, CPU minutes", lambda run: run["fit_seconds"] / 60),
+    ]
+    common.table(["Caught at 1% (%)", *services], rows)
+
+    for service, run in zip(services, runs, strict=True):
+        print(f"{service}, on the first {options.images} photographs:\n")
+        print_rates(only_guard(run))
+        print_attacks(run)
+
+
+def _of(count: dict[str, Any]) -> str:
+    return f"{100 * (count['rate'] or 0):.1f} of {count['of']}"
