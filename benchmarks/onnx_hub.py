@@ -35,7 +35,8 @@ def compare(source: str, exporter: str, detector: str, photos: int, images: int)
     with TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         _onnx.export(Logits(original.model).eval(), original.inputs(x), path, dynamo=exporter == "dynamo")
-        exported = dg.load_classifier(path, mean=original.preprocessing.mean, std=original.preprocessing.std)
+        exported = dg.load_classifier(path)
+        exported.preprocessing = original.preprocessing  # as `fit --like` takes it over
 
     logits = original(x)
     gradients = [margin_gradient(model, x, logits.argmax(1)).flatten(1) for model in (exported, original)]

@@ -1,4 +1,4 @@
-"""Redraw docs/report.png from the report of `depthguard demo`. Needs chromium on the PATH."""
+"""Redraw docs/report.png from the report that `uploads` leaves. Needs chromium on the PATH."""
 
 import argparse
 import io
@@ -25,7 +25,7 @@ _EXCERPT = """() => {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("report", type=Path, nargs="?", default=ROOT / "demo-output/report.html")
+    parser.add_argument("report", type=Path, nargs="?", default=ROOT / "runs/uploads/crop/report.html")
     report = parser.parse_args().report.resolve()
 
     with sync_playwright() as driver:

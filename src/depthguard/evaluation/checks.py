@@ -88,7 +88,7 @@ def weak_attacks(facts: Mapping[str, AttackFacts]) -> list[Finding]:
     for name in sorted(facts, key=lambda name: facts[name]["success"]["count"]):
         success = facts[name]["success"]
         counted = f"{name} ({success['count']} of {success['of']})"
-        if success["of"] >= FEW_SUCCESSES and success["interval"][1] < _LOW_SUCCESS_RATE:
+        if success["interval"][1] < _LOW_SUCCESS_RATE:
             weak.append(counted)
         elif success["count"] < FEW_SUCCESSES:
             few.append(counted)
