@@ -5,6 +5,7 @@ run on further test photographs. Labels are compared with those of the service's
 depthguard. The report of the first service is left in OUT/uploads/crop.
 """
 
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -21,13 +22,15 @@ import depthguard as dg
 from benchmarks import common
 from benchmarks.common.data import find
 from benchmarks.fusion import HEADLINE, only_guard, print_attacks, print_rates
+from depthguard.cli.reporters import LogLines
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import open_images, with_ids
 from depthguard.data.splits import shuffled
 from depthguard.evaluation.metrics import share
+from depthguard.progress import reporting_to
 
 SIDE = 128
-MORE_IMAGES = 48  # at a time
+MORE_IMAGES = 24  # at a time
 
 
 def stretched(picture: Image.Image) -> np.ndarray:
@@ -52,6 +55,17 @@ SERVICES: dict[str, tuple[dict[str, Any], Callable[[Image.Image], np.ndarray] | 
     "stretch": ({"resize": "stretch", "interpolation": "bilinear"}, stretched),
     "letterbox": ({"preprocess": letterboxed}, letterboxed),
 }
+
+
+class Log(LogLines):
+    """A fit's progress, as the command line writes it to a file. Notes the minutes that it announces."""
+
+    announced: str | None = None
+
+    def say(self, text: str) -> None:
+        super().say(text)
+        if found := re.match(r"The fit will take about (\d+) minutes", text):
+            self.announced = found[1]
 
 
 def own_labels(service: str, classifier: dg.Classifier, files: list[Path]) -> np.ndarray:
@@ -107,9 +121,11 @@ def fit_and_test(
     def first(part: str, count: int) -> ImageSet:
         return shuffled(with_ids(open_images(find(f"clothing/{part}"), classifier)), seed=0)[:count]
 
-    start = time.process_time()
-    guard = dg.Guard(classifier, fpr=0.01).fit(first("holdout", holdout), first("train", holdout))
-    seconds = time.process_time() - start
+    start = time.monotonic()
+    log = Log()
+    with reporting_to(log):
+        guard = dg.Guard(classifier, fpr=0.01).fit(first("holdout", holdout), first("train", holdout))
+    seconds = time.monotonic() - start
     guard.save(out / f"uploads/{service}.safetensors")
 
     test = first("test", clean)
@@ -128,6 +144,7 @@ def fit_and_test(
 
     return results | {
         "fit_seconds": seconds,
+        "announced": log.announced,
         "other_labels": int((labels != own_labels(service, classifier, files)).sum()),
         "families": caught_by_family(guard, results, test[images:], successes),
     }
@@ -140,7 +157,7 @@ def main() -> None:
         parser,
         holdout=common.Size(1400, 130, "photographs that fit and calibrate, and as many for the reference"),
         clean=common.Size(981, 24, "test photographs, which are the negatives"),
-        images=common.Size(144, 4, "of the test photographs, which every attack tries"),
+        images=common.Size(120, 4, "of the test photographs, which every attack tries"),
         successes=common.Size(100, 1, "at least, in each family, if the test photographs allow"),
     )
     options = parser.parse_args()
@@ -163,7 +180,8 @@ def main() -> None:
         row("Clean photographs flagged", lambda run: _of(only_guard(run)["headline"]["false_alarms"])),
         row("Labels unlike the service's", lambda run: str(run["other_labels"])),
         row("The model's accuracy", lambda run: 100 * run["model"]["accuracy"]),
-        row("Fit, CPU minutes", lambda run: run["fit_seconds"] / 60),
+        row("Fit, minutes", lambda run: run["fit_seconds"] / 60),
+        row("As it announced", lambda run: run["announced"]),
     ]
     common.table(["Caught at 1% (%)", *services], rows)
 

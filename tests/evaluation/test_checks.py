@@ -126,3 +126,18 @@ def test_luck_among_many_small_classes_is_rarely_called_uneven():
     rng = np.random.default_rng(0)
     runs = [{"clean": [5] * 1000, "false_alarms": rng.binomial(5, 0.05, 1000)} for _ in range(100)]
     assert sum(len(checks.uneven_classes(counts, None, 0.05, "g")) for counts in runs) <= 3
+
+
+@pytest.mark.parametrize(
+    ("count", "of", "title"),
+    [
+        (12, 12, "Too few images were attacked"),
+        (0, 12, "Too few images were attacked"),
+        (2, 200, "Some attacks are too weak"),
+        (30, 200, "The attacks are strong enough to count"),
+    ],
+)
+def test_an_attack_is_called_weak_only_on_enough_images(count, of, title):
+    (finding,) = checks.weak_attacks({"pgd": {"success": metrics.share(count, of)}})
+
+    assert finding.title == title

@@ -113,8 +113,17 @@ def test_files_of_unknown_source_do_not_count_an_image_twice(guard, made, digits
 
     assert worst_case("x", "y", "success", "source")[0]["success"]["count"] == fooled
     guessed, titles = worst_case("x", "y", "success")
-    assert guessed is None or guessed["success"]["count"] <= len(others[0]) < fooled
+    assert 0 < guessed["success"]["count"] <= fooled
     assert "adversarial 1 holds images of unknown source" in titles
+
+
+def test_files_from_other_images_count_in_any_attack(guard, lenet, unseen, digits):
+    others = dg.attack(lenet, (digits[0][1200:1260], digits[1][1200:1260]), "pgd:eps=0.4")
+    passed = (~guard.check(others.x[others.success], fpr=0.01).flagged).sum()
+
+    results = dg.evaluate(guard, unseen, attacks="fgsm:eps=1/255", adversarial=others, **BARE)
+
+    assert results["guards"]["softmax"]["headline"]["any_attack_passes"]["count"] == passed > 40
 
 
 def test_the_headline_is_at_one_percent(figures):
@@ -182,3 +191,18 @@ def test_a_lower_rate_is_advised_only_if_no_family_suffers(figures, loss, succes
     given = advice(figures | {"rates": rates, "headline": rates["0.01"], "families": families}, [])
     assert given["fpr"] == chosen
     assert f"--fpr {chosen} " in given["text"][0]
+
+
+@pytest.mark.parametrize(
+    ("caught", "chosen"), [((0.5, 0.01, 0), 0.01), ((0.5, 0, 0), 0.05), ((0, 0, 0), None)]
+)
+def test_a_rate_that_catches_nothing_is_never_advised(figures, caught, chosen):
+    rates = {}
+    for (key, at), share in zip(figures["rates"].items(), caught, strict=True):
+        rates[key] = at | {"mean_caught": share, "families": dict.fromkeys(FAMILIES, share)}
+    families = {name: family | {"successes": 50} for name, family in figures["families"].items()}
+
+    given = advice(figures | {"rates": rates, "headline": rates["0.01"], "families": families}, [])
+
+    assert given["fpr"] == chosen
+    assert given["text"][0].startswith("Run it at" if chosen else "Do not rely on it")

@@ -20,7 +20,7 @@ from depthguard.testing import _patterns, _small_problem
 STORED = Path(__file__).with_name("stored")
 WHOLE_FUSION = "fusion-witness"  # with the groups of signals that the smaller files leave out
 SMALLER = {
-    "fusion-clean": "fusion-clean:signals=confidence+counter",  # the file for fusion has other signals
+    "fusion-clean": "fusion-clean:signals=confidence+counter+tones",  # the file for fusion has other signals
     "fusion": "fusion:signals=confidence+texture+views",
     "hamper": "hamper:halfspaces=200,layers=0+3",
     "jtla": "jtla:layers=1+2",

@@ -7,6 +7,8 @@ import torch
 from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
 
+from depthguard.detectors.fusion.evidence import Evidence, Rows
+from depthguard.detectors.fusion.held_out import HeldOut
 from depthguard.detectors.fusion.mlp_ensemble import train_ensemble
 from depthguard.detectors.fusion.novelty import Novelty
 from depthguard.detectors.fusion.shapley import shapley_values
@@ -68,3 +70,23 @@ def test_held_out_votes_know_nothing_of_their_own_source():
     committee, votes = train_ensemble(x, y, torch.ones(400), torch.arange(400) % 200, rng())
     assert roc_auc_score(y, committee(x)) > 0.95
     assert abs(roc_auc_score(y, votes) - 0.5) < 0.15
+
+
+def test_the_summary_pools_small_families_and_leaves_none_out():
+    def part(kind, count, *family):
+        return Rows(kind, torch.zeros(count, 1), torch.arange(count), frozenset(family))
+
+    parts = [
+        part("clean", 200),
+        part("render", 30, "iterated"),
+        part("render", 6, "flow"),
+        part("render", 4, "patch"),
+    ]
+    scores = torch.cat(
+        [torch.arange(200.0), torch.full((30,), 999.0), torch.zeros(6), torch.full((4,), 999.0)]
+    )
+
+    held_out = HeldOut.of(Evidence({"signal": 1}, parts), scores)
+
+    assert held_out.caught["1%"] == {"iterated": 1.0, "flow + patch": 0.4}
+    assert "catches 70%" in held_out.lines()[1] and "flow + patch, at 40%" in held_out.lines()[1]

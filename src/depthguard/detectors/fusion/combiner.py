@@ -26,6 +26,19 @@ _GROUP_WIDTH = 8  # to the novelty score, a wider group counts as this many sign
 _ENSEMBLES = {"committee": (("render", "listed", "given"), 0.5), "specialist": (("listed", "given"), 0.25)}
 
 
+@dataclass(frozen=True)
+class Training:
+    """Of the ensembles."""
+
+    epochs: int
+    damping: float  # the power of its importance by which a signal is scaled: 0 treats all alike
+
+
+USUAL = Training(epochs=10, damping=0)
+# The resize wipes out much of an attack's texture, whose many signals would then drown the few that tell.
+ON_PHOTOGRAPHS = Training(epochs=30, damping=2 / 3)
+
+
 @dataclass
 class Combiner:
     centre: Tensor
@@ -34,7 +47,9 @@ class Combiner:
     tests: CombinedTests | None
 
     @classmethod
-    def fit(cls, evidence: Evidence, key: int, support: float = 0) -> tuple["Combiner", Tensor]:
+    def fit(
+        cls, evidence: Evidence, key: int, support: float = 0, training: Training = USUAL
+    ) -> tuple["Combiner", Tensor]:
         """Also gives each row's score, from fits that had not seen its source.
 
         ``support`` is the support test's share of the false alarms.
@@ -54,14 +69,19 @@ class Combiner:
         if ordinary.all():
             return cls(centre, scale, novelty, None), strangeness
 
+        emphasis = importance**training.damping
         ensembles = {}
         statistics = {"novelty": strangeness}
         for name, (kinds, jitter) in _ENSEMBLES.items():
             attacked = _of_kind(evidence, kinds)
             if attacked.any() and (name == "committee" or _of_kind(evidence, ["render"]).any()):
                 weights = _weights(evidence, attacked)
-                trained = train_ensemble(rows, attacked, weights, sources, generator(key, name), jitter)
-                ensembles[name], statistics[name] = trained
+                rng = generator(key, name)
+                ensemble, votes = train_ensemble(
+                    rows * emphasis, attacked, weights, sources, rng, jitter, training.epochs
+                )
+                ensembles[name] = ensemble.with_inputs_scaled(emphasis)
+                statistics[name] = votes
 
         total = sum(SHARES[name] for name in statistics)
         shares = {name: (1 - support) * SHARES[name] / total for name in statistics}

@@ -10,7 +10,7 @@ from torch import Tensor
 from depthguard import specs
 from depthguard.detectors.base import Detector, FitContext, Scored
 from depthguard.detectors.fusion import examples
-from depthguard.detectors.fusion.combiner import Combiner
+from depthguard.detectors.fusion.combiner import ON_PHOTOGRAPHS, USUAL, Combiner
 from depthguard.detectors.fusion.evidence import Evidence, gather
 from depthguard.detectors.fusion.forecast import announce
 from depthguard.detectors.fusion.groups.base import GroupSetup
@@ -98,7 +98,7 @@ class FusionClean(Detector):
             measure = Signals(basis, [GROUPS[name].fit(setup) for name in groups])
             evidence = gather(context, measure, batches, setup.work)
 
-        return cls._learn(measure, evidence, left_out, context.key, support)
+        return cls._learn(context, measure, evidence, left_out, support)
 
     @classmethod
     def _asked_groups(
@@ -110,6 +110,8 @@ class FusionClean(Detector):
         names = ["confidence", "depth", "texture", "views"]
         if cls.uses_attacks:
             names.append("pixels")
+        if cls.uses_attacks and context.has_photographs and not GROUPS["tones"].obstacle(context):
+            names.append("tones")
         if context.classifier.witness is not None:
             names.append("witness")
 
@@ -121,7 +123,7 @@ class FusionClean(Detector):
 
     @classmethod
     def _learn(
-        cls, signals: Signals, evidence: Evidence, left_out: list[str], key: int, support: float
+        cls, context: FitContext, signals: Signals, evidence: Evidence, left_out: list[str], support: float
     ) -> Self:
         if not all(part.values.isfinite().all() for part in evidence.parts if part.kind == "clean"):
             raise DepthguardError("some clean images score NaN: check that the model's outputs are finite")
@@ -135,7 +137,8 @@ class FusionClean(Detector):
         if cls.uses_attacks and not counts:
             raise nothing_to_learn()
 
-        combiner, scores = Combiner.fit(evidence, key, support)
+        training = ON_PHOTOGRAPHS if context.has_photographs else USUAL
+        combiner, scores = Combiner.fit(evidence, context.key, support, training)
         held_out = HeldOut.of(evidence, scores) if counts else None
 
         return cls(signals, combiner, dict(counts), left_out, sorted(families), list(TRAINED_EDITS), held_out)

@@ -20,8 +20,11 @@ from depthguard.detectors.fusion.file_examples import CANDIDATES, edited_files, 
 from depthguard.detectors.fusion.honest_edits import honest_edit
 from depthguard.detectors.fusion.renders.draws import Draws
 from depthguard.detectors.fusion.renders.optimise import Optimiser, loss_gradient
-from depthguard.detectors.fusion.renders.render import draw_render, noise_render
+from depthguard.detectors.fusion.renders.render import curve_render, draw_render, noise_render
 from depthguard.detectors.mix import MixEntry, MixTurn, deal_turns
+
+# Random renders, noise by a blind optimiser, and on the file, random renders and tone curves.
+Style = Literal["render", "blind", "file", "curves"]
 
 GIVEN = "given"  # the family of the user's own attacks
 PASSES_PER_GRADIENT = 2.7  # a forward and a backward pass, roughly, in forward passes
@@ -79,6 +82,7 @@ class Amounts:
     # For photographs, those that are made on the file.
     file_edits: int = 0
     file_renders: float = 0
+    file_curves: float = 0  # few of these succeed, and among the renders they are too rare to learn from
 
     @classmethod
     def of(cls, context: FitContext, effort: float) -> "Amounts":
@@ -91,7 +95,9 @@ class Amounts:
         if not context.has_photographs:
             return amounts
 
-        return replace(amounts, file_edits=1, file_renders=1.2 * effort)
+        return replace(
+            amounts, renders=amounts.renders / 2, file_edits=1, file_renders=effort, file_curves=effort / 2
+        )
 
 
 def clean_batches(context: FitContext, effort: float) -> list[Batch]:
@@ -140,15 +146,22 @@ def attack_batches(context: FitContext, effort: float, *, gradients: bool) -> It
 def _render_batches(context: FitContext, amounts: Amounts, effort: float) -> Iterator[Batch]:
     """Each batch has a render of its own, so small batches give more shapes."""
     clean = context.clean
-    total = min(amounts.renders * len(clean), _MOST_RENDER_ATTACKS * effort)
+    most = _MOST_RENDER_ATTACKS * effort
+    total = min(amounts.renders * len(clean), most)
     size = min(context.profile.batch_size, 16 if total > 2000 else 8)
 
-    on_files = min(amounts.file_renders * len(clean), _MOST_RENDER_ATTACKS * effort)
+    counts: dict[Style, float] = {
+        "render": total,
+        "blind": _BLIND_SHARE * total,
+        "file": min(amounts.file_renders * len(clean), most),
+        "curves": min(amounts.file_curves * len(clean), most),
+    }
+    for style, count in counts.items():
+        on_files = style in ("file", "curves")
+        opened = size * CANDIDATES if on_files else size
 
-    for style, count in (("render", total), ("blind", _BLIND_SHARE * total), ("file", on_files)):
         for index in range(math.ceil(count / size)):
             name = f"{style}-{amounts.most_steps}-{size}-{index}"
-            opened = size * CANDIDATES if style == "file" else size
             images = clean[(index * size + torch.arange(opened)) % len(clean)]
 
             draws = Draws((context.key, name, "optimiser"), torch.device("cpu"))
@@ -158,9 +171,9 @@ def _render_batches(context: FitContext, amounts: Amounts, effort: float) -> Ite
 
             passes = size * (optimiser.steps * PASSES_PER_GRADIENT + 3)
             make = partial(
-                _rendered_files if style == "file" else _rendered, context, images, optimiser, name
+                _rendered_files if on_files else _rendered, context, images, optimiser, style, name
             )
-            yield Batch(name, "render", make, size, passes, on_files=style == "file")
+            yield Batch(name, "render", make, size, passes, on_files)
 
 
 def _as_they_are(images: ImageSet, resembles: frozenset[str] = frozenset()) -> Examples:
@@ -184,35 +197,46 @@ def _listed(context: FitContext, turn: MixTurn) -> Examples:
     return _as_they_are(turn.successes(context), frozenset({turn.attack.method.family}))
 
 
-def _rendered(context: FitContext, images: ImageSet, optimiser: Optimiser, name: str) -> Examples | None:
+def _rendered(
+    context: FitContext, images: ImageSet, optimiser: Optimiser, style: Style, name: str
+) -> Examples | None:
     device = context.classifier.device
     draws = Draws((context.key, name), device)
 
-    return _attacked(context, context.victim, images, images.load(device), optimiser, draws)
+    return _attacked(context, context.victim, images, images.load(device), optimiser, style, draws)
 
 
 def _rendered_files(
-    context: FitContext, candidates: ImageSet, optimiser: Optimiser, name: str
+    context: FitContext, candidates: ImageSet, optimiser: Optimiser, style: Style, name: str
 ) -> Examples | None:
     device = context.classifier.device
     draws = Draws((context.key, name), device)
     images, files, route = files_of_one_size(context, candidates, draws)
 
     model = UploadedModel(context.victim, context.victim, route)
-    made = _attacked(context, model, images, files.to(device), optimiser, draws)
+    made = _attacked(context, model, images, files.to(device), optimiser, style, draws)
 
     return made and replace(made, x=route(made.x))
 
 
 def _attacked(
-    context: FitContext, model: Model, images: ImageSet, x: Tensor, optimiser: Optimiser, draws: Draws
+    context: FitContext,
+    model: Model,
+    images: ImageSet,
+    x: Tensor,
+    optimiser: Optimiser,
+    style: Style,
+    draws: Draws,
 ) -> Examples | None:
     """Two tries on each image: the attack, and then a weaker copy if that works or a stronger one if not."""
     y = images.y.to(x.device)
 
-    if optimiser.blindness:
+    if style == "blind":
         renders = [noise_render(x, draws)]
         resembles = frozenset({"query"})
+    elif style == "curves":
+        renders = [curve_render(x, draws)]
+        resembles = renders[0].resembles
     else:
         count = 2 if draws.chance(0.12) else 1
         renders = [draw_render(x, draws, partial(loss_gradient, model, x, y)) for _ in range(count)]

@@ -10,7 +10,6 @@ from torch import Tensor
 _MEMBERS = 4
 _WIDTH = 32
 _BATCH = 256
-_EPOCHS = 10
 _FEWEST_STEPS = 150
 _MOST_STEPS = 2000
 
@@ -30,6 +29,11 @@ class MlpEnsemble:
             z = torch.baddbmm(bias, F.silu(z) if depth else z, weight)
         return z[..., 0]
 
+    def with_inputs_scaled(self, scale: Tensor) -> "MlpEnsemble":
+        """The ensemble that gives for ``features`` what this one gives for ``features * scale``."""
+        first, *others = self.weights
+        return MlpEnsemble([first * scale[:, None], *others], self.biases)
+
 
 def train_ensemble(
     features: Tensor,
@@ -38,6 +42,7 @@ def train_ensemble(
     sources: Tensor,
     rng: torch.Generator,
     jitter: float = 0.2,
+    epochs: int = 10,
 ) -> tuple[MlpEnsemble, Tensor]:
     """Logistic loss on standardised features. Rows are drawn in proportion to ``weights``.
 
@@ -56,7 +61,7 @@ def train_ensemble(
     parameters = [parameter.requires_grad_() for parameter in ensemble.weights + ensemble.biases]
     optimiser = torch.optim.AdamW(parameters, weight_decay=0.1, fused=True)
 
-    steps = min(max(_EPOCHS * int(weights.count_nonzero()) // _BATCH, _FEWEST_STEPS), _MOST_STEPS)
+    steps = min(max(epochs * int(weights.count_nonzero()) // _BATCH, _FEWEST_STEPS), _MOST_STEPS)
     absent = sources % _MEMBERS
     chances = weights * (absent != torch.arange(_MEMBERS)[:, None]) + 1e-12
     draws = torch.multinomial(chances, steps * _BATCH, replacement=True, generator=rng)

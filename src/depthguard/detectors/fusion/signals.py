@@ -12,13 +12,14 @@ from depthguard.detectors.fusion.groups.counter import Counter
 from depthguard.detectors.fusion.groups.depth import Depth
 from depthguard.detectors.fusion.groups.pixels import Pixels
 from depthguard.detectors.fusion.groups.texture import Texture
+from depthguard.detectors.fusion.groups.tones import Tones
 from depthguard.detectors.fusion.groups.views import Views
 from depthguard.detectors.fusion.groups.witness import Witness
 from depthguard.detectors.fusion.patches import PatchBasis
 from depthguard.models.classifier import Classifier, input_gradient
 from depthguard.models.layers import Tap
 
-_KINDS: tuple[type[SignalGroup], ...] = (Confidence, Depth, Texture, Views, Counter, Pixels, Witness)
+_KINDS: tuple[type[SignalGroup], ...] = (Confidence, Depth, Texture, Tones, Views, Counter, Pixels, Witness)
 GROUPS = {kind.name: kind for kind in _KINDS}
 
 

@@ -28,6 +28,7 @@ from depthguard.detectors.fusion.groups.counter import Counter
 from depthguard.detectors.fusion.groups.depth import BlockDepth, Depth
 from depthguard.detectors.fusion.groups.pixels import Pixels
 from depthguard.detectors.fusion.groups.texture import Texture
+from depthguard.detectors.fusion.groups.tones import Tones
 from depthguard.detectors.fusion.groups.views import View, Views
 from depthguard.detectors.fusion.groups.witness import Witness
 from depthguard.detectors.fusion.held_out import HeldOut
@@ -100,6 +101,7 @@ SCHEMA: dict[type, Layout] = {
     Depth: tagged("depth", keys("blocks")),
     BlockDepth: keys("centre", "whitening", "means", "projection", "halfspaces"),
     Texture: tagged("texture", keys("whitening")),
+    Tones: tagged("tones", keys()),
     Views: tagged("views", keys("views")),
     View: keys("strength", "warp"),
     Counter: tagged("counter", keys("steps", "scales")),

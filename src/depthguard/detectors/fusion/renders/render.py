@@ -82,6 +82,13 @@ def noise_render(x: Tensor, draws: Draws) -> Render:
     return Render(field, actions.add(x, field, draws), regions.whole(x, draws))
 
 
+def curve_render(x: Tensor, draws: Draws) -> Render:
+    """Tone curves over the whole image."""
+    field = fields.tones(x, draws)
+
+    return Render(field, actions.add(x, field, draws), regions.whole(x, draws))
+
+
 def family_of(resembles: frozenset[str]) -> str:
     """The one family under which to count attacks that resemble these."""
     telling = ("sparse", "patch", "flow", "colour", "smooth", "iterated")
