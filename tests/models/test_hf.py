@@ -234,3 +234,15 @@ def test_options_edit_the_librarys_settings(sample_photos, tmp_path):
     )
     assert np.allclose(logits(interpolation="nearest"), library_logits(source, photo, resample=0), atol=1e-4)
     assert np.allclose(logits(resize="stretch"), library_logits(source, photo, size=square(32)), atol=1e-4)
+
+
+def test_a_function_that_normalises_unlike_the_config_must_be_confirmed(folder):
+    def halved(picture):
+        return (np.asarray(picture.resize((16, 16))) / 255 - 0.5) / 0.25
+
+    with pytest.raises(dg.DepthguardError, match="give those as --mean and --std"):
+        dg.load_classifier(f"hf:{folder}", preprocess=halved)
+
+    assert dg.load_classifier(f"hf:{folder}", preprocess=halved, mean=0.5, std=0.25).preprocessing.std == (
+        0.25,
+    )

@@ -102,7 +102,8 @@ def _attack_files(classifier: Classifier, images: ImageSet, attack: Attack, seed
 
     clean = images.load(classifier.device)
     y = images.y.to(classifier.device)
-    right = (images.map(lambda x: classifier(x).argmax(1), classifier).cpu() == images.y).nonzero()[:, 0]
+    labels = images.map(lambda x: classifier(x).argmax(1), classifier)
+    right = (labels == y).nonzero()[:, 0].cpu()
 
     result = clean.clone()
     success = torch.zeros_like(y, dtype=torch.bool)
@@ -112,16 +113,14 @@ def _attack_files(classifier: Classifier, images: ImageSet, attack: Attack, seed
         rows = right[positions]
         x = to_8_bit(files).to(classifier.device)
         channels, height, width = x.shape[1:]
+
         route = Route(encoder, preprocessing, (height, width))
+        model = UploadedModel(classifier, classifier, route)
+        problem = Problem(model, x, y[rows], Noise.of(x, seed), discrete=True)
+        sized = attack.for_images((channels, height, width))
 
         with classifier.in_use():
-            problem = Problem(
-                UploadedModel(classifier, classifier, route), x, y[rows], Noise.of(x, seed), True
-            )
-            sized = attack.for_images((channels, height, width))
-            attacked, success[rows] = _attempt(
-                problem, torch.ones_like(problem.y, dtype=torch.bool), sized, seed
-            )
+            attacked, success[rows] = _attempt(problem, labels[rows] == y[rows], sized, seed)
 
         result[rows] = route(attacked)
         for row, image in zip(rows.tolist(), attacked, strict=True):

@@ -30,8 +30,6 @@ def find(data: Any, *, streaming: bool) -> Iterable[Part]:
         return [Part(data, data.labels)]
     if isinstance(data, str | os.PathLike):
         return _parts_at(Path(data), streaming=streaming)
-    if is_upload(data):
-        return [in_memory(data)]
     if isinstance(data, DataLoader):
         return _loader_parts(data)
     if isinstance(data, IterableDataset) or _is_hugging_face(data, "IterableDataset"):

@@ -12,6 +12,7 @@ from depthguard.guard.fitted import FittedGuard, ModelFacts, Record
 from depthguard.guard.witness import paired
 from depthguard.models.classifier import Classifier, Source
 from depthguard.models.fingerprint import has_fingerprint
+from depthguard.models.hub_resizing import Library
 from depthguard.models.locations import possible_sources
 from depthguard.models.picture_functions import OwnFunction
 from depthguard.models.preprocessing import same_values
@@ -224,6 +225,9 @@ def _matched_resize(facts: ModelFacts, role: Role, classifier: Classifier) -> Re
             f"this guard was fitted with the resize '{fitted}', not '{given}': "
             "give the same, leave it out, or fit a new guard"
         )
+
+    if isinstance(fitted, Library):
+        _ = fitted.measured  # a missing library shows now, and not at the first upload
 
     return fitted
 

@@ -7,6 +7,7 @@ and is applied again inside each call of the model.
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -30,7 +31,7 @@ _ROUNDING = 1e-5  # what undoing a normalisation leaves of an 8-bit value
 _SAME_LEVELS = 2  # builds of one library differ by this much
 _FORMS = "return a PIL picture, a uint8 H×W×C array, or a float C×H×W tensor in [0, 1]"
 
-_one_at_a_time = threading.RLock()  # files are read on several threads, which a function may not expect
+_one_at_a_time = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ class OwnFunction(Resize):
         name = getattr(function, "__name__", type(function).__name__)
         try:
             with torch.random.fork_rng(devices=[]):
-                measured = Measured.of(function)
+                measured = Measured.of(partial(_call_safely, function))
                 probes, *repeats = (_levels(measured.probed()) for _ in range(8))
         except DepthguardError as error:
             raise DepthguardError(f"cannot use {name} as the preprocessing: {error}") from error
@@ -140,6 +141,12 @@ class OwnFunction(Resize):
         return "RGB" if self.channels == Image.getmodebands(usual) else usual
 
 
+def _call_safely(function: PictureFunction, picture: Image.Image) -> Any:
+    """It may change its picture, and may not expect the threads on which files are read."""
+    with _one_at_a_time:
+        return function(picture.copy())
+
+
 def common_size(images: list[Tensor]) -> Size | None:
     """None if they differ, as they do when the aspect ratio is kept."""
     sizes = {(image.shape[1], image.shape[2]) for image in images}
@@ -162,8 +169,7 @@ def probe_picture(size: Size, mode: str = "RGB") -> Image.Image:
 def _output(function: PictureFunction, picture: Image.Image) -> Tensor:
     """What the function returns, as C×H×W floats. Whole numbers are levels."""
     try:
-        with _one_at_a_time:
-            returned = function(picture.copy())
+        returned = function(picture)
     except DepthguardError:
         raise
     except Exception as error:

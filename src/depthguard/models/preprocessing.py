@@ -117,7 +117,7 @@ class Preprocessing:
         if mean is not None:
             result = replace(result, mean=channel_values(mean, "mean"), std=channel_values(std, "std"))
         if size is not None:
-            result = replace(result, size=height_and_width(size))
+            result = replace(result, size=_height_and_width(size))
         if bits is not None:
             result = replace(result, bits=_depth(bits))
         if _switch(bgr, "bgr"):
@@ -128,7 +128,7 @@ class Preprocessing:
 
         chosen = _chosen_resize(self.resize, resize, interpolation)
         if chosen is not None and size is not None:
-            chosen = chosen.at_size(height_and_width(size))
+            chosen = chosen.at_size(_height_and_width(size))
 
         return replace(result, resize=chosen)
 
@@ -229,10 +229,15 @@ class Preprocessing:
             return result
 
         mean, std = own.measured.normalisation
-        if has_mean and not (same_values(mean, self.mean) and same_values(std, self.std)):
+        if self.mean and not (same_values(mean, self.mean) and same_values(std, self.std)):
+            fix = (
+                "leave out --mean and --std"
+                if has_mean
+                else "give those as --mean and --std, if they are right"
+            )
             raise DepthguardError(
-                f"{own} normalises with mean={mean} and std={std}, and other values were given too: "
-                "leave out --mean and --std, or take the normalisation out of the function"
+                f"{own} normalises with mean={mean} and std={std}, and the model has mean={self.mean} and "
+                f"std={self.std}: {fix}, or make the function return pixels in [0, 1]"
             )
 
         return replace(result, mean=mean, std=std)
@@ -266,7 +271,7 @@ def channel_values(values: Any, name: str) -> tuple[float, ...] | None:
     return tuple(array.tolist())
 
 
-def height_and_width(size: Any) -> Size:
+def _height_and_width(size: Any) -> Size:
     sides = np.asarray(size)
     if sides.shape not in ((), (2,)) or sides.dtype.kind not in "iu" or sides.min() < 1:
         raise DepthguardError(f"size={size!r}: give a number of pixels from 1 up, or (height, width)")

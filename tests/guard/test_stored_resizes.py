@@ -1,4 +1,4 @@
-"""Guards of format 2 keep their crop. `stored/crops` holds what af5fc95 made of the pictures below."""
+"""Stored guards keep their resize. `stored/resizes` holds them, with their scores of the pictures below."""
 
 import json
 import runpy
@@ -11,8 +11,12 @@ from PIL import Image
 import depthguard as dg
 
 SCRIPT = runpy.run_path(str(Path(__file__).with_name("make_stored.py")))
-FOLDER = SCRIPT["STORED"] / "crops"
+FOLDER = SCRIPT["STORED"] / "resizes"
 EXPECTED = json.loads((FOLDER / "scores.json").read_text())
+
+
+def shrunk(picture):
+    return picture.resize((12, 12), Image.Resampling.BOX)
 
 
 def pictures():
@@ -27,8 +31,9 @@ def pictures():
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_a_stored_guard_keeps_its_crop(name, tmp_path):
-    classifier, _ = SCRIPT["stored_problem"]()
+def test_a_stored_guard_keeps_its_resize(name, tmp_path):
+    model = SCRIPT["stored_problem"]()[0].model
+    classifier = dg.Classifier(model, preprocess=shrunk if name == "v3-function" else None)
     guard = dg.Guard.load(FOLDER / f"{name}.safetensors", classifier)
     guard.save(tmp_path / "guard")
 
@@ -39,8 +44,8 @@ def test_a_stored_guard_keeps_its_crop(name, tmp_path):
 def test_a_stored_guard_takes_the_option_that_names_its_crop_and_no_other():
     model = SCRIPT["stored_problem"]()[0].model
 
-    guard = dg.Guard.load(FOLDER / "plain.safetensors", dg.Classifier(model, resize="crop"))
-    assert guard.check(pictures()).score == pytest.approx(EXPECTED["plain"], abs=1e-4)
+    guard = dg.Guard.load(FOLDER / "v2-plain.safetensors", dg.Classifier(model, resize="crop"))
+    assert guard.check(pictures()).score == pytest.approx(EXPECTED["v2-plain"], abs=1e-4)
 
     with pytest.raises(dg.DepthguardError, match="was fitted with the resize 'crop, bilinear'"):
-        dg.Guard.load(FOLDER / "plain.safetensors", dg.Classifier(model, resize="stretch"))
+        dg.Guard.load(FOLDER / "v2-plain.safetensors", dg.Classifier(model, resize="stretch"))
