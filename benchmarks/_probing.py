@@ -12,6 +12,7 @@ from torch import Tensor
 
 import depthguard as dg
 from benchmarks import common
+from benchmarks._blacklight import Blacklight
 from depthguard.adaptive.queries.disguises import Disguise
 from depthguard.adaptive.queries.oracle import Judge, Judged, Watch, guarded, unguarded
 from depthguard.adaptive.queries.rehearsal import mildest_disguises
@@ -23,7 +24,6 @@ from depthguard.evaluation.evasion.probing import attackers_basis, watch_of
 from depthguard.evaluation.evasion.study import choose_targets
 from depthguard.evaluation.suites import query_budget
 from depthguard.monitor.basis import Basis
-from depthguard.monitor.blacklight import Blacklight
 from depthguard.monitor.history import History
 from depthguard.monitor.settings import Settings
 from depthguard.numerics.noise import Noise, image_ids

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import depthguard as dg
+from benchmarks._blacklight import Blacklight
 from depthguard.adaptive.queries.attack import QueryAttack
 from depthguard.adaptive.queries.disguises import Disguise
 from depthguard.adaptive.queries.oracle import Oracle, Query, guarded, unguarded
@@ -16,7 +17,6 @@ from depthguard.adaptive.queries.searches import SEARCHES
 from depthguard.adaptive.queries.sender import Conduct, Sender
 from depthguard.evaluation.evasion.probing import watch_of
 from depthguard.monitor.basis import Basis
-from depthguard.monitor.blacklight import Blacklight
 from depthguard.monitor.history import History
 from depthguard.monitor.settings import Settings
 from depthguard.numerics.noise import generator

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import depthguard as dg
+from depthguard import cache
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import open_images
-from depthguard.evaluation import cache_keys
 from depthguard.evaluation.evasion import study as module
 from depthguard.evaluation.evasion.study import study
 
@@ -87,7 +87,7 @@ def test_the_cache_notices_a_change_to_the_code_and_a_damaged_file(flatland, tmp
 
     assert (latest(), latest()) == (1, 1)
 
-    (path,) = tmp_path.glob("adaptive-*.json")
+    (path,) = tmp_path.glob("adaptive-*.safetensors")
     path.write_bytes(path.read_bytes()[:-9])
     assert latest() == 2
 
@@ -96,5 +96,5 @@ def test_the_cache_notices_a_change_to_the_code_and_a_damaged_file(flatland, tmp
         assert (latest(), latest()) == (3, 3)
     assert latest() == 4
 
-    monkeypatch.setattr(cache_keys, "source_digest", lambda *parts: "another release")
+    monkeypatch.setattr(cache, "source_digest", lambda *parts: "another release")
     assert latest() == 5

@@ -86,7 +86,7 @@ def test_a_figure_is_that_of_the_guards_scores_on_the_test_rows(run, lenet, all_
 
     assert [value(cell) for cell in cells(printed, "`softmax`")[:4]] == pytest.approx(expected, abs=0.3)
     assert cells(printed, "*published*")[:4] == ["*58*", "*59*", "*88*", "*57*"]
-    assert list((tmp_path / "cache").glob("pgd-*.npz"))
+    assert list((tmp_path / "cache").glob("pgd-*.safetensors"))
 
 
 def test_a_rerun_resumes_unless_the_sizes_the_code_or_the_data_changed(run, folder, monkeypatch):

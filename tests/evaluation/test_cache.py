@@ -14,8 +14,7 @@ from depthguard.attacks.registry import Attack
 from depthguard.attacks.run import attack_images
 from depthguard.data.loading import open_images
 from depthguard.evaluation import cache
-from depthguard.evaluation.cache import AttackCache
-from depthguard.evaluation.cache_keys import model_key
+from depthguard.evaluation.cache import AttackCache, model_key
 
 FGSM = Attack.parse("fgsm:eps=0.2")
 
@@ -70,7 +69,7 @@ def test_a_changed_setting_is_never_served_stale(run, made, lenet, monkeypatch):
     for count, change in enumerate(changes, 1):
         run(**change)
         assert len(made) == count, change
-    monkeypatch.setattr(cache, "_source_digest", lambda: "another release")
+    monkeypatch.setattr("depthguard.cache.source_digest", lambda *folders: "another release")
     run(seed=1)
     assert len(made) == len(changes) + 1
 
@@ -97,11 +96,19 @@ def test_a_killed_run_resumes(run, made, lenet, digits, monkeypatch):
     assert made == [size, 5]
 
 
-@pytest.mark.parametrize("kept", [0, 200, -50])
-def test_a_damaged_file_is_made_again(run, made, tmp_path, kept):
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda data: b"",
+        lambda data: data[:200],
+        lambda data: data[:-50],
+        lambda data: data[:-500] + bytes([data[-500] ^ 1]) + data[-499:],
+    ],
+)
+def test_a_damaged_file_is_made_again(run, made, tmp_path, spoil):
     first = run()
-    (path,) = tmp_path.glob("*.npz")
-    path.write_bytes(path.read_bytes()[:kept])
+    (path,) = tmp_path.glob("*.safetensors")
+    path.write_bytes(spoil(path.read_bytes()))
     np.testing.assert_array_equal(run().x, first.x)
     assert len(made) == 2
 

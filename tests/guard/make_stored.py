@@ -14,7 +14,7 @@ from torch import nn
 
 import depthguard as dg
 from depthguard.detectors.registry import DETECTORS
-from depthguard.guard.file.container import VERSION
+from depthguard.guard.file.migrations import VERSION
 from depthguard.testing import _patterns, _small_problem
 
 STORED = Path(__file__).with_name("stored")

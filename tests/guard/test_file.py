@@ -5,6 +5,7 @@ import json
 import math
 import os
 import stat
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from safetensors import safe_open
 from torch import nn
 
 import depthguard as dg
-from depthguard.guard.file import container
+from depthguard.guard.file.stored import GUARD_FILE
 
 
 def metadata(path):
@@ -96,13 +97,13 @@ def test_a_damaged_file_says_what_is_wrong(digit_guard_file, lenet, tmp_path, sp
 
 def test_no_changed_bit_goes_unnoticed(tmp_path):
     path = tmp_path / "guard"
-    container.write(path, {"fpr": 0.05}, {"a": torch.ones(2), "b": torch.arange(2).view(1, 2)})
+    GUARD_FILE.write(path, {"fpr": 0.05}, {"a": torch.ones(2), "b": torch.arange(2).view(1, 2)})
     data = path.read_bytes()
     for index in range(len(data)):
         for bit in (1, 8, 32, 128):
             path.write_bytes(data[:index] + bytes([data[index] ^ bit]) + data[index + 1 :])
             with contextlib.suppress(dg.DepthguardError):
-                version, _, _ = container.read(path)
+                version, _, _ = GUARD_FILE.read(path)
                 assert version == 2  # whose migration refuses the config, as tested above
 
 
@@ -114,9 +115,9 @@ def test_no_changed_bit_goes_unnoticed(tmp_path):
     ],
 )
 def test_a_file_from_a_later_release_asks_for_an_upgrade(digit_guard_file, lenet, tmp_path, edit, cause):
-    _, config, tensors = container.read(digit_guard_file)
+    _, config, tensors = GUARD_FILE.read(digit_guard_file)
     edit(config)
-    container.write(tmp_path / "guard", config, tensors)
+    GUARD_FILE.write(tmp_path / "guard", config, tensors)
     with pytest.raises(dg.DepthguardError, match=cause):
         dg.Guard.load(tmp_path / "guard", lenet)
 
@@ -146,13 +147,13 @@ def test_a_file_from_a_later_release_asks_for_an_upgrade(digit_guard_file, lenet
     ],
 )
 def test_a_wrong_value_is_refused_in_one_line(digit_guard_file, lenet, tmp_path, place, value, cause):
-    _, config, tensors = container.read(digit_guard_file)
+    _, config, tensors = GUARD_FILE.read(digit_guard_file)
     *parents, key = place.split("/")
     holder = config
     for parent in parents:
         holder = holder[parent]
     holder[key] = value
-    container.write(tmp_path / "guard", config, tensors)
+    GUARD_FILE.write(tmp_path / "guard", config, tensors)
 
     with pytest.raises(dg.DepthguardError, match=cause) as refusal:
         dg.Guard.load(tmp_path / "guard", lenet)
@@ -171,28 +172,26 @@ def test_a_wrong_value_is_refused_in_one_line(digit_guard_file, lenet, tmp_path,
     ],
 )
 def test_a_calibration_that_keeps_no_promise_is_refused(digit_guard_file, tmp_path, spoil, cause, cli):
-    _, config, tensors = container.read(digit_guard_file)
+    _, config, tensors = GUARD_FILE.read(digit_guard_file)
     tensors["guard/calibration"] = spoil(tensors["guard/calibration"])
-    container.write(tmp_path / "guard", config, tensors)
+    GUARD_FILE.write(tmp_path / "guard", config, tensors)
 
     status, _, error = cli("inspect", tmp_path / "guard")
     assert status == 2 and cause in error and error.count("\n") == 1
 
 
 @pytest.mark.parametrize("config", [[], {"guard": 1}, {"guard": {"spec": "attackdist"}, "detector": {}}])
-def test_an_old_file_that_cannot_be_migrated_is_refused(tmp_path, monkeypatch, config):
-    with monkeypatch.context() as patch:
-        patch.setattr(container, "VERSION", 1)
-        container.write(tmp_path / "guard", config, {})
+def test_an_old_file_that_cannot_be_migrated_is_refused(tmp_path, config):
+    replace(GUARD_FILE, version=1).write(tmp_path / "guard", config, {})
 
     with pytest.raises(dg.DepthguardError, match="does not follow format version 1"):
         dg.Guard.load(tmp_path / "guard")
 
 
 def test_a_guard_opens_after_its_detector_has_lost_an_option(digit_guard_file, lenet, tmp_path):
-    _, config, tensors = container.read(digit_guard_file)
+    _, config, tensors = GUARD_FILE.read(digit_guard_file)
     config["guard"]["spec"] = "hamper:retired=1"
-    container.write(tmp_path / "guard", config, tensors)
+    GUARD_FILE.write(tmp_path / "guard", config, tensors)
 
     assert dg.Guard.load(tmp_path / "guard", lenet).detector == "hamper:retired=1"
 
@@ -204,9 +203,9 @@ def test_a_missing_file(tmp_path):
 
 def test_a_file_never_imports_the_code_that_it_names(digit_guard_file, tmp_path):
     (tmp_path / "net.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\n")
-    _, config, tensors = container.read(digit_guard_file)
+    _, config, tensors = GUARD_FILE.read(digit_guard_file)
     config["guard"]["model"]["source"]["name"] = f"{tmp_path / 'net.py'}:build"
-    container.write(tmp_path / "guard", config, tensors)
+    GUARD_FILE.write(tmp_path / "guard", config, tensors)
     with pytest.raises(dg.DepthguardError, match="never imports"):
         dg.Guard.load(tmp_path / "guard")
     assert not (tmp_path / "ran").exists()

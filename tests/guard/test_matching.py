@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import depthguard as dg
-from depthguard.guard.file import container
+from depthguard.guard.file.stored import GUARD_FILE
 from depthguard.models.classifier import Source
 from depthguard.models.fingerprint import fingerprint
 from depthguard.models.locations import possible_sources
@@ -48,7 +48,7 @@ def save(digits, tmp_path):
 
 
 def weights_of(path):
-    return container.read(path)[1]["guard"]["model"]["source"]["weights"]
+    return GUARD_FILE.read(path)[1]["guard"]["model"]["source"]["weights"]
 
 
 @pytest.mark.parametrize(("wrap", "cause"), [(Opaque, "other outputs"), (quantised, "other weights")])
@@ -90,9 +90,9 @@ def test_the_fingerprint_of_version_1_still_matches_a_quantised_model(save):
 
     only_scale = nn.Module()
     only_scale.register_buffer("scale", model.state_dict()["1.scale"])
-    _, config, tensors = container.read(path)
+    _, config, tensors = GUARD_FILE.read(path)
     config["guard"]["model"].update(fingerprint=fingerprint(only_scale), probes=None)
-    container.write(path, config, tensors)
+    GUARD_FILE.write(path, config, tensors)
 
     assert dg.Guard.load(path, dg.Classifier(model)).classifier.model is model
 

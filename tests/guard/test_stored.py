@@ -11,7 +11,7 @@ import depthguard as dg
 from depthguard.attacks.registry import ATTACKS, Attack
 from depthguard.detectors.fusion.signals import GROUPS
 from depthguard.detectors.registry import DETECTORS
-from depthguard.guard.file.container import VERSION
+from depthguard.guard.file.migrations import VERSION
 from depthguard.guard.guard import fitted
 
 SCRIPT = runpy.run_path(str(Path(__file__).with_name("make_stored.py")))

@@ -1,8 +1,8 @@
 import numpy as np
 import torch
 
+from benchmarks._blacklight import Blacklight, Fingerprinter
 from depthguard.monitor.basis import Basis
-from depthguard.monitor.blacklight import Blacklight, Fingerprinter
 from depthguard.monitor.monitor import monitor_of
 
 

@@ -149,7 +149,7 @@ def test_a_file_that_is_not_a_whole_history_is_refused_in_one_line(history, digi
     assert b"mallory" not in content
 
     arrays = safetensors.numpy.load(content)
-    newer = {"format": file.FORMAT, "format_version": "2"}
+    newer = {"format": "depthguard-history", "format_version": "2"}
     contents = {
         "cut short": content[:-9],
         "checksum": content[:-9] + bytes([content[-9] ^ 1]) + content[-8:],

@@ -13,7 +13,7 @@ from torch import nn
 
 import depthguard as dg
 from depthguard.data import corruptions
-from depthguard.guard.file import container
+from depthguard.guard.file.stored import GUARD_FILE
 from depthguard.guard.guard import fitted, guard_of
 from depthguard.monitor.clusters import MARKING_SIZES
 
@@ -177,9 +177,9 @@ def test_a_guard_without_the_measurement_is_cautious_until_it_is_calibrated(
     small_guard, lenet, digits, probes, tmp_path
 ):
     small_guard.save(tmp_path / "guard")
-    _, config, tensors = container.read(tmp_path / "guard")
+    _, config, tensors = GUARD_FILE.read(tmp_path / "guard")
     del tensors[config["guard"].pop("likeness")]
-    container.write(tmp_path / "guard", config, tensors)
+    GUARD_FILE.write(tmp_path / "guard", config, tensors)
     guard = dg.Guard.load(tmp_path / "guard", lenet)
 
     with pytest.warns(dg.DepthguardWarning, match="calibrate it"):

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import depthguard as dg
-from depthguard.monitor.file import VERSION
+from depthguard.monitor.file import HISTORY_FILE
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[1] / "guard/make_stored.py"))
 STORED = Path(__file__).with_name("stored")
@@ -32,7 +32,7 @@ def variants(row, numbers):
 
 
 def test_the_current_format_has_a_stored_file():
-    assert STORED / f"v{VERSION}.safetensors" in FILES
+    assert STORED / f"v{HISTORY_FILE.version}.safetensors" in FILES
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
@@ -59,4 +59,4 @@ if __name__ == "__main__":
     monitor.check(variants(1, range(11)), "customer", tenant="shop")
 
     STORED.mkdir(exist_ok=True)
-    monitor.save(STORED / f"v{VERSION}.safetensors")
+    monitor.save(STORED / f"v{HISTORY_FILE.version}.safetensors")

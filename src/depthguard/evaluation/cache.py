@@ -1,29 +1,28 @@
-"""Generated attacks, kept on disk a chunk at a time, so that a killed run resumes.
+"""What an evaluation keeps in its cache: attacks, a chunk at a time, and finished studies."""
 
-A file is named by a digest of all that decides its content, so a changed setting finds no file. Files
-appear whole or not at all, and a process waits for a chunk that another one is making.
-"""
-
-import hashlib
-import zipfile
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
-from filelock import FileLock
+import torch
+from torch import Tensor
 
-from depthguard.atomic import replacing
 from depthguard.attacks.attacked import ARRAYS, Attacked
 from depthguard.attacks.registry import Attack
 from depthguard.attacks.run import attack_images, images_at_once
+from depthguard.cache import Cache, Work, digest, plugin_digest
 from depthguard.data.imageset import ImageSet
 from depthguard.data.uploads import file_preprocessing, open_files
-from depthguard.evaluation import cache_keys
+from depthguard.guard.guard import Guard, fitted
 from depthguard.models.classifier import Classifier
+from depthguard.models.fingerprint import fingerprint
+
+Study = TypeVar("Study")
 
 _SMALLEST_CHUNK = 16
+_IMAGES_COMPARED = 4  # to see whether a model still behaves as it did
 
 
 @dataclass
@@ -45,53 +44,73 @@ class AttackCache:
         return Attacked.join([self._chunk(chunk, attack) for chunk in images.chunks(size, "Images")])
 
     @cached_property
-    def _run_key(self) -> tuple[Any, ...]:
-        return cache_keys.model_key(self.classifier), self.seed, self.rounded, _source_digest()
+    def _cache(self) -> Cache:
+        return Cache(self.folder).keyed(model_key(self.classifier), self.seed, self.rounded)
 
     def _chunk(self, images: ImageSet, attack: Attack) -> Attacked:
-        if self.folder is None:
-            return attack_images(self.classifier, images, attack, self.seed, self.rounded)
+        def make() -> Work:
+            attacked = attack_images(self.classifier, images, attack, self.seed, self.rounded)
+            return {key: torch.from_numpy(values) for key, values in attacked.arrays.items()}
 
-        key = (
-            self._run_key,
-            attack.canonical,
-            cache_keys.plugin_digest(attack.method.function),
-            images.shape,
-        )
-        digest = hashlib.sha256(repr(key).encode())
-        for part in images.chunks(_SMALLEST_CHUNK):
-            digest.update(part.load().numpy().tobytes())
-        digest.update(images.y.numpy().tobytes())
+        work = make() if self.folder is None else self._keyed(images, attack).remember(attack.name, make)
+
+        return Attacked(*(work[key].numpy() for key in ARRAYS))
+
+    def _keyed(self, images: ImageSet, attack: Attack) -> Cache:
+        key = [attack.canonical, plugin_digest(attack.method.function), _images_key(images)]
         if attack.upload:
-            for image in open_files(images, file_preprocessing(self.classifier, images), attack.upload.side):
-                digest.update(repr(image.shape).encode() + image.numpy().tobytes())
-        path = self.folder / f"{attack.name}-{digest.hexdigest()[:32]}.npz"
+            key += map(
+                digest, open_files(images, file_preprocessing(self.classifier, images), attack.upload.side)
+            )
 
-        probe = images[: cache_keys.PROBE_IMAGES].load(self.classifier.device)
-        logits = self.classifier(probe).cpu().numpy()
-
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
-            attacked = _read(path, logits)
-            if attacked is None:
-                attacked = attack_images(self.classifier, images, attack, self.seed, self.rounded)
-                with replacing(path) as file:
-                    np.savez(file, logits=logits, **attacked.arrays)
-
-        return attacked
+        return self._cache.keyed(key, outputs=_logits(self.classifier, images))
 
 
-def _read(path: Path, logits: np.ndarray) -> Attacked | None:
-    """None for a file that is missing, damaged, or from a model that behaves otherwise."""
-    try:
-        with path.open("rb") as stream, np.load(stream, allow_pickle=False) as file:
-            if not cache_keys.behaves_alike(file["logits"], logits):
-                return None
+def remembered_study(
+    folder: Path | None,
+    name: str,
+    guards: Sequence[Guard],
+    images: ImageSet,
+    options: Any,
+    run: Callable[[], Study],
+) -> Study:
+    """``images`` are all that the study may use, and ``options`` are all its settings."""
+    if folder is None:
+        return run()
 
-            return Attacked(*(file[key] for key in ARRAYS))
-    except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
-        return None
+    outputs = []
+    for guard in guards:
+        scores = guard.check(images[:_IMAGES_COMPARED]).score
+        outputs += [_logits(guard.classifier, images).flatten(), torch.from_numpy(scores)]
+
+    cache = Cache(folder).keyed(
+        options, list(map(_guard_key, guards)), _images_key(images), outputs=torch.cat(outputs)
+    )
+
+    return cache.remember(name, lambda: {"study": run()})["study"]
 
 
-def _source_digest() -> str:
-    return cache_keys.source_digest("attacks", "data", "models", "numerics")
+def model_key(classifier: Classifier) -> tuple[Any, ...]:
+    """The weights, and how the model is fed and read. The rest of the preprocessing shows in the pixels."""
+    preprocessing = classifier.preprocessing
+    normalisation = (preprocessing.mean, preprocessing.std, preprocessing.bgr)
+    outputs = (classifier.outputs.name, bool(classifier.outputs.probabilities))
+
+    key = fingerprint(classifier.model), normalisation, outputs
+    return key if classifier.stand_in is None else (*key, model_key(classifier.stand_in))
+
+
+def _guard_key(guard: Guard) -> tuple[Any, ...]:
+    """The calibration scores depend on the model, on any witness, and on all that the detector learnt."""
+    parts = fitted(guard)
+    code = plugin_digest(type(parts.detector))
+
+    return guard.describe(), model_key(parts.classifier), code, parts.record.calibration
+
+
+def _images_key(images: ImageSet) -> str:
+    return digest([images.y, *(digest(chunk.load()) for chunk in images.chunks(_SMALLEST_CHUNK))])
+
+
+def _logits(classifier: Classifier, images: ImageSet) -> Tensor:
+    return classifier(images[:_IMAGES_COMPARED].load(classifier.device)).cpu()

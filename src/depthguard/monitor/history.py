@@ -128,7 +128,7 @@ class History:
         """Fill a new history from a file. What does not fit is forgotten as a full history forgets."""
         tables = file.read(Path(path), self._tables())
         if len(tables["history"]["key"]) != 1:
-            raise file.damaged(Path(path), "it does not have one key")
+            raise file.HISTORY_FILE.damaged(Path(path), "it does not have one key")
 
         self.signer = Signer(int(tables["history"]["key"][0]))
         self._serial = int(tables["history"]["serial"][0])

@@ -209,9 +209,12 @@ def test_a_killed_fit_resumes_and_gives_the_same_guard(lenet, digits, tmp_path, 
     np.testing.assert_array_equal(resumed.check(holdout).score, whole.check(holdout).score)
 
 
-def test_saved_work_serves_a_fit_that_withholds_a_family(lenet, digits, tmp_path):
+def test_saved_work_serves_a_fit_that_withholds_a_family_and_is_mended(lenet, digits, tmp_path):
     holdout = first(digits, 100)
     dg.Guard(lenet, "fusion:effort=quick").fit(holdout, cache=tmp_path)
+
+    (damaged,) = tmp_path.glob("clean-0-*.safetensors")
+    damaged.write_bytes(damaged.read_bytes()[:-4000] + b"\xff" * 4000)
 
     fresh, reused = (
         dg.Guard(lenet, "fusion:effort=quick").fit(holdout, without=["iterated"], cache=cache)

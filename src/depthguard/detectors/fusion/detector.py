@@ -13,14 +13,13 @@ from depthguard.detectors.fusion import examples
 from depthguard.detectors.fusion.combiner import ON_PHOTOGRAPHS, USUAL, Combiner
 from depthguard.detectors.fusion.evidence import Evidence, gather
 from depthguard.detectors.fusion.forecast import announce
-from depthguard.detectors.fusion.groups.base import GroupSetup
+from depthguard.detectors.fusion.groups.base import GroupSetup, fit_cache
 from depthguard.detectors.fusion.groups.counter import curvature_along
 from depthguard.detectors.fusion.groups.depth import FEWEST_PER_CLASS
 from depthguard.detectors.fusion.held_out import HeldOut
 from depthguard.detectors.fusion.honest_edits import TRAINED_EDITS
 from depthguard.detectors.fusion.patches import PatchBasis
 from depthguard.detectors.fusion.renders.render import family_of
-from depthguard.detectors.fusion.saved_work import SavedWork
 from depthguard.detectors.fusion.shapley import shapley_values
 from depthguard.detectors.fusion.signals import GROUPS, Signals
 from depthguard.detectors.mix import nothing_to_learn
@@ -34,10 +33,8 @@ _BASIS_IMAGES = 512
 _SUPPORT = 0.1  # the support test's share of the false alarms
 _EFFORTS = {"quick": 0.3, "normal": 1.0, "thorough": 3.0}
 
-# From `python -m benchmarks forms`, as in docs/models.md.
 _WEAKER = (
-    "so the guard cannot train on gradient attacks and will be much weaker: on CIFAR-10, at 1% false alarms, "
-    "such a guard caught 30% of the quick suite's attacks in place of 78%, and 23% of PGD in place of 100%. "
+    "so the guard cannot train on gradient attacks and will be much weaker. "
     "Name a similar PyTorch model with --stand-in (stand_in=), or add --adversarial files"
 )
 
@@ -92,11 +89,11 @@ class FusionClean(Detector):
                 warn(f"{no_gradients}, {_WEAKER}")
 
         basis = PatchBasis.fit(context.clean[:_BASIS_IMAGES].batches(context.classifier))
-        setup = GroupSetup(context, basis, SavedWork.of(context), views, steps, _EFFORTS[effort])
+        setup = GroupSetup(context, basis, fit_cache(context), views, steps, _EFFORTS[effort])
 
         with following(announce(setup, groups, batches) if is_reported() else {}):
             measure = Signals(basis, [GROUPS[name].fit(setup) for name in groups])
-            evidence = gather(context, measure, batches, setup.work)
+            evidence = gather(context, measure, batches, setup.cache)
 
         return cls._learn(context, measure, evidence, left_out, support)
 

@@ -6,16 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from depthguard.cache import Cache, Work, digest
 from depthguard.detectors.base import FitContext
 from depthguard.detectors.fusion.examples import Batch
-from depthguard.detectors.fusion.saved_work import SavedWork, Tensors, digest
 from depthguard.detectors.fusion.signals import Signals
 from depthguard.numerics.norms import from_levels, to_8_bit
 from depthguard.progress import silently, track
 
 STAGE = "Making and measuring examples"
-
-_FAMILY = "resembles "  # starts the name of an empty tensor that stands for a family
 
 
 @dataclass(frozen=True)
@@ -32,35 +30,39 @@ class Evidence:
     parts: list[Rows]
 
 
-def gather(context: FitContext, signals: Signals, batches: Sequence[Batch], work: SavedWork) -> Evidence:
+def gather(context: FitContext, signals: Signals, batches: Sequence[Batch], cache: Cache) -> Evidence:
+    """A batch is kept with each group's signals, so a fit with other groups measures only those."""
     keys = {group.name: digest(group) for group in signals.groups}
+    device = context.classifier.device
 
     parts = []
     for batch in track(batches, STAGE, len(batches)):
-        # The user's attacks are not among what the folder is keyed by.
-        kept = SavedWork(None, work.device) if batch.kind == "given" else work
-        tensors = kept.read(batch.name) or _make(batch)
-
-        resembles = frozenset(key.removeprefix(_FAMILY) for key in tensors if key.startswith(_FAMILY))
-        if not tensors or (batch.kind != "given" and resembles & context.withheld):
+        # The user's attacks are not among what the cache is keyed by.
+        kept = Cache(None) if batch.kind == "given" else cache
+        work = kept.read(batch.name) or _make(batch)
+        if not work:
             continue
 
-        missing = [group for group in signals.groups if keys[group.name] not in tensors]
-        if missing and len(tensors["x"]):
-            measured = _measure(context, Signals(signals.basis, missing), tensors["x"])
-            tensors |= {keys[name]: values for name, values in measured.items()}
-        if missing:
-            kept.write(batch.name, tensors)
+        resembles = frozenset(work["resembles"])
+        if batch.kind != "given" and resembles & context.withheld:
+            continue
 
-        if len(tensors["x"]):
-            widths = {name: tensors[key].shape[1] for name, key in keys.items()}
-            values = torch.cat([tensors[key] for key in keys.values()], 1)
-            parts.append(Rows(batch.kind, values, tensors["sources"].cpu(), resembles))
+        missing = [group for group in signals.groups if keys[group.name] not in work]
+        if missing and len(work["x"]):
+            measured = _measure(context, Signals(signals.basis, missing), work["x"])
+            work |= {keys[name]: values for name, values in measured.items()}
+        if missing:
+            kept.write(batch.name, work)
+
+        if len(work["x"]):
+            widths = {name: work[key].shape[1] for name, key in keys.items()}
+            values = torch.cat([work[key].to(device) for key in keys.values()], 1)
+            parts.append(Rows(batch.kind, values, work["sources"].cpu(), resembles))
 
     return Evidence(widths, parts)
 
 
-def _make(batch: Batch) -> Tensors:
+def _make(batch: Batch) -> Work:
     with silently():
         examples = batch.make()
     if examples is None:
@@ -69,12 +71,11 @@ def _make(batch: Batch) -> Tensors:
     # Bytes take less room, but the user's own images, and what their preprocessing gives, may be finer.
     is_8_bit = torch.equal(to_8_bit(examples.x), examples.x)
     x = examples.x.mul(255).round().to(torch.uint8) if is_8_bit else examples.x
-    families = {_FAMILY + family: torch.empty(0) for family in examples.resembles}
 
-    return {"x": x, "sources": examples.sources} | families
+    return {"x": x, "sources": examples.sources, "resembles": sorted(examples.resembles)}
 
 
-def _measure(context: FitContext, signals: Signals, x: Tensor) -> Tensors:
+def _measure(context: FitContext, signals: Signals, x: Tensor) -> dict[str, Tensor]:
     classifier = context.classifier
 
     found = []

@@ -4,13 +4,13 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
+from depthguard.cache import Cache
 from depthguard.detectors.fusion import evidence, examples, pixel_training
 from depthguard.detectors.fusion.examples import Batch
 from depthguard.detectors.fusion.groups import depth, views
 from depthguard.detectors.fusion.groups.base import GroupSetup, SignalGroup
 from depthguard.detectors.fusion.groups.pixels import Pixels
 from depthguard.detectors.fusion.pixel_training import Course, train_network
-from depthguard.detectors.fusion.saved_work import SavedWork
 from depthguard.detectors.fusion.signals import GROUPS, Signals
 from depthguard.progress import Plan, say, silently
 
@@ -40,9 +40,7 @@ def _plan(setup: GroupSetup, groups: Collection[str], batches: Sequence[Batch]) 
     context = setup.context
     classifier = context.classifier
     sample = context.clean[: max(context.profile.batch_size, _TRIAL_IMAGES)]
-    trial = replace(
-        setup, context=replace(context, clean=sample[:_TRIAL_IMAGES]), work=SavedWork(None, classifier.device)
-    )
+    trial = replace(setup, context=replace(context, clean=sample[:_TRIAL_IMAGES]), cache=Cache(None))
 
     def per_image(work: Callable[..., object]) -> float:
         work(sample[:2].load(classifier.device))  # to warm up

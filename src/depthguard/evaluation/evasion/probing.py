@@ -14,14 +14,13 @@ from depthguard.adaptive.queries.rehearsal import mildest_disguises
 from depthguard.data.imageset import ImageSet
 from depthguard.errors import DepthguardWarning
 from depthguard.evaluation import metrics
-from depthguard.evaluation.evasion.cache import CachedStudy
+from depthguard.evaluation.cache import remembered_study
 from depthguard.evaluation.evasion.study import activations, choose_targets
 from depthguard.evaluation.findings import Finding
 from depthguard.evaluation.schema import ProbingStudy, QueryRuns
 from depthguard.evaluation.suites import query_budget
 from depthguard.guard.guard import Guard, fitted
 from depthguard.monitor.basis import Basis
-from depthguard.monitor.blacklight import Blacklight
 from depthguard.monitor.history import History
 from depthguard.monitor.settings import Settings
 from depthguard.numerics.noise import derive_key
@@ -75,19 +74,11 @@ def probing_study(
 
     with fitted(guard).classifier.in_use():
         targets, _, _ = choose_targets(guard, images, min(count or plan.images, plan.images))
-        if cache is None:
-            return _run(guard, targets, plan)
 
-        cached = CachedStudy.of(cache, [guard], targets, plan, kind="probing")
-        result = cached.read()
-        if result is None:
-            result = _run(guard, targets, plan)
-            cached.write(result)
-
-        return result
+        return remembered_study(cache, "probing", [guard], targets, plan, lambda: _run(guard, targets, plan))
 
 
-def watch_of(history: History | Blacklight) -> Watch:
+def watch_of(history: History) -> Watch:
     def watch(x: Tensor, p_values: np.ndarray, clients: list[Client]) -> np.ndarray:
         return history.observe(history.signer.sign(x), p_values, clients).probing
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,8 @@ from depthguard.adaptive.evasions import Evasions
 from depthguard.adaptive.search import judge
 from depthguard.data.imageset import ImageSet
 from depthguard.errors import DepthguardError
+from depthguard.evaluation.cache import remembered_study
 from depthguard.evaluation.evasion import checks, price
-from depthguard.evaluation.evasion.cache import CachedStudy
 from depthguard.evaluation.findings import Finding
 from depthguard.evaluation.schema import AdaptiveStudy, Attacker, NormStudy
 from depthguard.evaluation.suites import norm_name
@@ -76,17 +77,10 @@ def study(
     )
 
     with fitted(guard).classifier.in_use():
-        if cache is None:
-            return _run(guard, own, images, plan, seed)
-
         guards = [guard] if own is None else [guard, own]
-        cached = CachedStudy.of(cache, guards, _used(guard, images, plan), (plan, seed))
-        result = cached.read()
-        if result is None:
-            result = _run(guard, own, images, plan, seed)
-            cached.write(result)
+        run = partial(_run, guard, own, images, plan, seed)
 
-        return result
+        return remembered_study(cache, "adaptive", guards, _used(guard, images, plan), (plan, seed), run)
 
 
 def _run(guard: Guard, own: Guard | None, images: ImageSet, plan: Plan, seed: int) -> CheckedStudy:

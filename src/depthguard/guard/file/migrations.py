@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from depthguard import specs
-from depthguard.guard.file.container import VERSION
+
+VERSION = 3
 
 Config = dict[str, Any]
 Step = Callable[[Config, dict[str, Tensor]], None]

@@ -10,15 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from depthguard import specs
+from depthguard import container, specs
 from depthguard.detectors.base import Detector
 from depthguard.detectors.registry import DETECTORS
 from depthguard.errors import DepthguardError
-from depthguard.guard.file import container
 from depthguard.guard.file.codec import InvalidValue, UnknownPart, pack, unpack
-from depthguard.guard.file.migrations import migrate
+from depthguard.guard.file.migrations import VERSION, migrate
 from depthguard.guard.file.validation import check_record
 from depthguard.guard.fitted import Record
+
+GUARD_FILE = container.Container(
+    "depthguard", VERSION, "guard file", "copy it again from where it was made, or fit it again"
+)
 
 
 class StoredGuard:
@@ -57,7 +60,7 @@ def save_guard(path: str | os.PathLike[str], record: Record, detector: Detector)
             "or lists, dicts and dataclasses of these, and be annotated so"
         ) from error
 
-    container.write(Path(path), config, tensors)
+    GUARD_FILE.write(Path(path), config, tensors)
 
 
 def checksum(record: Record, detector: Detector) -> str | None:
@@ -81,14 +84,14 @@ def _packed(record: Record, detector: Detector) -> tuple[dict[str, Any], dict[st
 
 
 def _read(path: Path) -> tuple[Record, Any, dict[str, Tensor]]:
-    version, config, tensors = container.read(path)
+    version, config, tensors = GUARD_FILE.read(path)
 
     try:
         migrate(version, config, tensors)
         guard_config = config["guard"]
         detector_config = config["detector"]
     except (LookupError, TypeError, ValueError, AttributeError, DepthguardError) as error:
-        raise container.altered(path, f"its config does not follow format version {version}") from error
+        raise GUARD_FILE.damaged(path, f"its config does not follow format version {version}") from error
 
     with _reading(path):
         record = unpack(Record, guard_config, "guard", tensors)
@@ -107,4 +110,4 @@ def _reading(path: Path) -> Iterator[None]:
             f"{path} holds {error}, which this release cannot read: upgrade depthguard"
         ) from error
     except InvalidValue as error:
-        raise container.altered(path, error) from error
+        raise GUARD_FILE.damaged(path, error) from error

@@ -6,9 +6,10 @@ from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
+from depthguard.cache import Cache, digest
+from depthguard.data.imageset import ImageSet
 from depthguard.detectors.base import FitContext
 from depthguard.detectors.fusion.patches import PatchBasis
-from depthguard.detectors.fusion.saved_work import SavedWork
 from depthguard.models.classifier import Classifier
 from depthguard.models.layers import Tap
 
@@ -19,10 +20,23 @@ class GroupSetup:
 
     context: FitContext
     basis: PatchBasis
-    work: SavedWork
+    cache: Cache
     views: int
     steps: int
     effort: float
+
+
+def fit_cache(context: FitContext) -> Cache:
+    """Another model or other images get other entries."""
+    models = [model_digest(model, context.clean) for model in (context.classifier, context.stand_in) if model]
+    images = [context.clean.ids, context.clean.y, context.reference.sources, context.reference.labels]
+
+    return Cache(context.cache).keyed(context.key, models, images)
+
+
+def model_digest(classifier: Classifier, images: ImageSet) -> str:
+    """From its outputs, which also cover its code and its preprocessing."""
+    return digest(classifier(images[:8].load(classifier.device)))
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from typing import Self
 from torch import Tensor
 
 from depthguard.attacks.problem import margin
+from depthguard.cache import Work
 from depthguard.detectors.base import FitContext
 from depthguard.detectors.fusion.groups.base import GroupSetup, Observation, SignalGroup
 from depthguard.detectors.fusion.pixel_network import PixelNetwork
 from depthguard.detectors.fusion.pixel_training import FEWEST_TILES, HONEST_KINDS, Course, train_network
-from depthguard.detectors.fusion.saved_work import Tensors, digest
 
 
 @dataclass
@@ -34,12 +34,13 @@ class Pixels(SignalGroup):
     def fit(cls, setup: GroupSetup) -> Self:
         course = Course.plan(setup.context, setup.effort)
 
-        def train() -> Tensors:
+        def train() -> Work:
             network = train_network(setup.context, setup.basis, course)
             return {str(index): tensor for index, tensor in enumerate(network.weights + network.biases)}
 
-        kept = setup.work.remember(f"network-{digest([course.steps, sorted(setup.context.withheld)])}", train)
-        tensors = [kept[str(index)].contiguous() for index in range(len(kept))]
+        kept = setup.cache.keyed(course.steps, sorted(setup.context.withheld)).remember("network", train)
+        device = setup.context.classifier.device
+        tensors = [kept[str(index)].to(device).contiguous() for index in range(len(kept))]
         layers = len(tensors) // 2
 
         return cls(PixelNetwork(tensors[:layers], tensors[layers:]))

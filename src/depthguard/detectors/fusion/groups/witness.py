@@ -8,8 +8,7 @@ from torch import Tensor
 
 from depthguard.attacks.problem import margin
 from depthguard.detectors.base import FitContext
-from depthguard.detectors.fusion.groups.base import GroupSetup, Observation, SignalGroup
-from depthguard.detectors.fusion.saved_work import model_digest
+from depthguard.detectors.fusion.groups.base import GroupSetup, Observation, SignalGroup, model_digest
 
 
 @dataclass
