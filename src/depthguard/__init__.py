@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from depthguard.evaluation.evaluate import evaluate
     from depthguard.guard.guard import Guard
     from depthguard.models.classifier import Classifier
-    from depthguard.models.sources import load_classifier
+    from depthguard.models.description import load_classifier
     from depthguard.monitor.monitor import Monitor
     from depthguard.numerics.depth import HalfspaceMassDepth
     from depthguard.serving.deployment import ray_deployment
@@ -68,7 +68,7 @@ _HOMES = {
     "check_detector": "testing",
     "compare": "evaluation.compare",
     "evaluate": "evaluation.evaluate",
-    "load_classifier": "models.sources",
+    "load_classifier": "models.description",
     "ray_deployment": "serving.deployment",
     "register_attack": "attacks.registry",
     "register_detector": "detectors.registry",

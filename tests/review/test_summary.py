@@ -1,6 +1,6 @@
 import numpy as np
 
-from depthguard.review.sources import Entry
+from depthguard.review.sources import Placed
 from depthguard.review.summary import Summary, Timeline
 
 
@@ -11,7 +11,7 @@ def test_a_year_in_any_order_is_counted_by_the_week():
 
     summary = Summary(Timeline.of_seconds(), most=5)
     for time, p_value in zip(times, p_values, strict=True):
-        summary.add(Entry(time, None, "cat", p_value, p_value <= 0.1, fpr=0.1))
+        summary.add(Placed(position=time, label=0, p_value=p_value, flagged=p_value <= 0.1, fpr=0.1))
 
     periods = summary.timeline.periods()
     weeks = np.arange(54) * 7 * 86_400

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from depthguard.guard.verdicts import Verdicts
 from depthguard.models.endpoints import Unavailable
 from depthguard.serving import batching
 from depthguard.serving.batching import Batcher, CheckFailed
@@ -28,7 +29,7 @@ def run_together(sizes, most=8, poison=(), cancel=(), error=RuntimeError):
         batches.append(len(images))
         if np.isin(images, poison).any():
             raise error("poison")
-        return {"echo": images.numpy()}
+        return Verdicts(*[images.numpy()] * 4)
 
     async def main():
         batcher = Batcher(echo, most)
@@ -39,7 +40,7 @@ def run_together(sizes, most=8, poison=(), cancel=(), error=RuntimeError):
         return await asyncio.gather(*tasks, return_exceptions=True)
 
     answers = asyncio.run(main())
-    return [a["echo"].tolist() if isinstance(a, dict) else type(a) for a in answers], batches
+    return [a.label.tolist() if isinstance(a, Verdicts) else type(a) for a in answers], batches
 
 
 def test_requests_are_joined_in_order_up_to_the_limit():
@@ -71,7 +72,7 @@ def test_clients_that_a_later_step_holds_up_stay_in_one_batch(monkeypatch):
 
     def model(images):
         batches.append(len(images))
-        return {}
+        return Verdicts(*[images.numpy()] * 4)
 
     async def main():
         gate = asyncio.Event()

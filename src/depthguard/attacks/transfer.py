@@ -14,10 +14,10 @@ from depthguard.attacks.problem import Budget, Problem
 from depthguard.attacks.wrappers import route_of, victim_of, with_network
 from depthguard.errors import DepthguardError
 from depthguard.models.classifier import Classifier
+from depthguard.models.description import load_classifier
 from depthguard.models.fingerprint import fingerprint
 from depthguard.models.locations import local_file
 from depthguard.models.preprocessing import channel_values
-from depthguard.models.sources import load_classifier
 from depthguard.numerics.norms import INF
 from depthguard.specs import Count, Index, Norm, Reader, Share, number
 

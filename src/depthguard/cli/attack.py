@@ -4,7 +4,8 @@ from typing import Annotated
 import typer
 
 from depthguard import specs
-from depthguard.cli.options import Float, ModelOptions, Seed, check_output, takes_model
+from depthguard.cli.model_options import ModelOptions, takes_model
+from depthguard.cli.options import Float, Seed, check_output
 from depthguard.cli.terminal import say
 
 

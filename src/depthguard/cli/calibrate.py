@@ -3,7 +3,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from depthguard.cli.options import GuardFile, ModelOptions, check_output, takes_model
+from depthguard.cli.model_options import ModelOptions, takes_model
+from depthguard.cli.options import GuardFile, check_output
 from depthguard.cli.terminal import complain, say
 
 if TYPE_CHECKING:

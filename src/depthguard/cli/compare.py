@@ -14,7 +14,8 @@ from depthguard.cli.evaluate import (
     Suite,
     command_line,
 )
-from depthguard.cli.options import Float, ModelOptions, Reference, Seed, takes_model
+from depthguard.cli.model_options import ModelOptions, takes_model
+from depthguard.cli.options import Float, Reference, Seed
 
 
 @takes_model

@@ -19,7 +19,7 @@ def demo(
     from depthguard.cli.results import show
     from depthguard.evaluation.evaluate import evaluate
     from depthguard.guard.guard import Guard
-    from depthguard.models.sources import load_classifier
+    from depthguard.models.description import load_classifier
 
     weights_file = out / "lenet5.safetensors"
     guard_file = out / "guard.safetensors"

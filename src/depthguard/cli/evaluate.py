@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from depthguard.cli.options import Adversarial, Float, ModelOptions, Seed, takes_model
+from depthguard.cli.model_options import ModelOptions, takes_model
+from depthguard.cli.options import Adversarial, Float, Seed
 
 _SUITES = "uploads, quick, broad, hard, hamper-paper, attackdist-paper, adaptive or none."
 

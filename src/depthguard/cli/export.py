@@ -1,11 +1,12 @@
 import shlex
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from depthguard.cli.options import GuardFile, ModelOptions, check_output, takes_model
+from depthguard.cli.model_options import ModelOptions, takes_model
+from depthguard.cli.options import GuardFile, check_output
 from depthguard.cli.terminal import say
 from depthguard.errors import DepthguardError, import_extra
 
@@ -91,7 +92,7 @@ def _check_detector(guard: "Guard", path: Path, model: ModelOptions) -> None:
     if obstacle is None:
         return
 
-    command = ["depthguard", "fit", "--like", str(path), *_flags(model)]
+    command = ["depthguard", "fit", "--like", str(path), *model.words()]
     command += ["--detector", exportable_spec(guard.detector), "--data", "HOLDOUT"]
     command += ["--out", str(path.with_stem(f"{path.stem}-exportable"))]
 
@@ -99,15 +100,3 @@ def _check_detector(guard: "Guard", path: Path, model: ModelOptions) -> None:
         f"this {guard.detector} guard cannot be exported, as {obstacle}; "
         f"fit one that can, with clean images for HOLDOUT: {shlex.join(command)}"
     )
-
-
-def _flags(model: ModelOptions) -> list[str]:
-    """The options that were given with a value. ``--like`` brings back the switches."""
-    flags = []
-
-    for field in fields(model):
-        value = getattr(model, field.name)
-        if value != field.default and not isinstance(value, bool):
-            flags += [f"--{field.name.replace('_', '-')}", str(value)]
-
-    return flags

@@ -3,13 +3,17 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from depthguard.cli.like import FitChoices, choices_like
-from depthguard.cli.options import Adversarial, ModelOptions, Reference, check_output, takes_model
+from depthguard.cli.model_options import ModelOptions, takes_model
+from depthguard.cli.options import Adversarial, Reference, check_output
 from depthguard.cli.terminal import say
+from depthguard.errors import warn
+
+if TYPE_CHECKING:
+    from depthguard.guard.guard import Guard
 
 
 @takes_model
@@ -49,14 +53,16 @@ def fit(
     from depthguard.guard.guard import Guard, fitted
 
     check_output(out, data, reference, *model.files, *adversarial or ())
-    if like is None:
-        usual = FitChoices(model.classifier())
-    else:
-        usual = choices_like(like, model, has_adversarial=bool(adversarial))
+    usual = Guard(model.classifier()) if like is None else _guard_like(like, model, bool(adversarial))
 
-    chosen = usual.overridden(spec=detector, fpr=fpr, seed=seed, per_class=per_class)
-    spec = _with_effort(chosen.spec, effort, is_inherited=detector is None)
-    guard = Guard(chosen.classifier, spec, chosen.fpr, chosen.seed, per_class=chosen.per_class)
+    spec = _with_effort(detector or usual.detector, effort, is_inherited=detector is None)
+    guard = Guard(
+        usual.classifier,
+        spec,
+        usual.fpr if fpr is None else fpr,
+        usual.seed if seed is None else seed,
+        per_class=usual.per_class if per_class is None else per_class,
+    )
 
     with _cache_folder(cache, out) as folder:
         guard.fit(data, reference, adversarial=adversarial, cache=folder)
@@ -66,6 +72,25 @@ def fit(
     for line in fitted(guard).detector.summary():
         say(line)
     say(f"Wrote {out}: {spec}, flagging about {guard.fpr * 100:g}% of clean images. Keep the file secret.")
+
+
+def _guard_like(path: Path, given: ModelOptions, has_adversarial: bool) -> "Guard":
+    """Not yet fitted, with that guard's choices."""
+    from depthguard.guard.file.stored import StoredGuard
+    from depthguard.guard.guard import unfitted
+    from depthguard.guard.remembered import load_like
+
+    record = StoredGuard(path).record
+    if "adversarial" in record.images and not has_adversarial:
+        warn(f"{path} also learnt from files of attacks, which it does not hold: give --adversarial again")
+
+    classifier = load_like(record.model, "model", path, given.model.description(), given.device)
+    if record.witness is None:
+        witness = given.named_witness()
+    else:
+        witness = load_like(record.witness, "witness", path, given.witness.description(), given.device)
+
+    return unfitted(classifier.with_witness(witness).with_stand_in(given.named_stand_in()), record)
 
 
 def _with_effort(spec: str, effort: str | None, *, is_inherited: bool) -> str:

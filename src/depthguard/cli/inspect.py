@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.table import Table
 
-from depthguard.cli.options import ModelOptions, takes_model
+from depthguard.cli.model_options import ModelOptions, takes_model
 from depthguard.cli.terminal import say
 from depthguard.errors import DepthguardError, warn
 
@@ -23,7 +23,7 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print everything, as JSON.")] = False,
 ) -> None:
     """Show what a guard holds, or a model's layers."""
-    if guard is None and model.model is None:
+    if guard is None and model.model.source is None:
         raise DepthguardError("nothing to inspect: give a guard file, or --model")
 
     facts = _model_facts(model) if guard is None else _guard_facts(guard)
@@ -37,8 +37,8 @@ def inspect(
 
 
 def _guard_facts(path: Path) -> dict[str, Any]:
-    from depthguard.guard.description import describe
     from depthguard.guard.file.stored import StoredGuard
+    from depthguard.guard.inspection import describe
 
     stored = StoredGuard(path)
     return describe(stored.record, stored.detector())

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from depthguard.cli.options import GuardFile, ModelOptions, check_output, takes_model
+from depthguard.cli.model_options import ModelOptions, takes_model
+from depthguard.cli.options import GuardFile, check_output
 from depthguard.cli.terminal import complain
 from depthguard.errors import DepthguardError
 

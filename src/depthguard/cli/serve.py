@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from depthguard.cli.options import GuardFile, ModelOptions, takes_model
+from depthguard.cli.model_options import ModelOptions, takes_model
+from depthguard.cli.options import GuardFile
 from depthguard.cli.terminal import complain, say
 from depthguard.errors import import_extra
 from depthguard.serving.reloading import hangups

@@ -14,11 +14,11 @@ from depthguard.data.loading import stream_readings
 from depthguard.data.reading import Readings
 from depthguard.detectors.registry import parse_detector
 from depthguard.errors import DepthguardError
-from depthguard.guard.description import describe
 from depthguard.guard.file.stored import StoredGuard, save_guard
 from depthguard.guard.fitted import FittedGuard, Record
 from depthguard.guard.fitting import FitSettings, fit_guard, recalibrate
-from depthguard.guard.matching import MODEL, WITNESS, as_loaded, require_classifier, restore
+from depthguard.guard.inspection import describe
+from depthguard.guard.matching import as_loaded, require_classifier, restore
 from depthguard.guard.renewal import warn_of_suspect_batch
 from depthguard.guard.verdicts import Verdicts, join, judge, merge_readings
 from depthguard.models.classifier import Classifier
@@ -57,9 +57,9 @@ class Guard:
         witness: Classifier | None = None,
         per_class: bool = False,
     ) -> None:
-        require_classifier(classifier, MODEL)
+        require_classifier(classifier, "model")
         if witness is not None:
-            require_classifier(witness, WITNESS)
+            require_classifier(witness, "witness")
         if not isinstance(seed, Integral):
             raise DepthguardError(f"seed={seed!r}: give a whole number")
         parse_detector(detector)
@@ -233,13 +233,18 @@ def check_readings(guard: Guard, stream: Iterable[Readings], fpr: float | None, 
 
 def guard_of(parts: FittedGuard, kind: type[AnyGuard] = Guard) -> AnyGuard:  # type: ignore[assignment]
     """The inverse of ``fitted``."""
-    record = parts.record
-    guard = kind(parts.classifier, _DEFAULT_DETECTOR, record.fpr, record.seed)
+    guard = unfitted(parts.classifier, parts.record, kind)
+    guard._fitted = parts
+
+    return guard
+
+
+def unfitted(classifier: Classifier, record: Record, kind: type[AnyGuard] = Guard) -> AnyGuard:  # type: ignore[assignment]
+    """A guard with the choices of that record."""
+    guard = kind(classifier, fpr=record.fpr, seed=record.seed, per_class=record.per_class is not None)
 
     # Set unchecked: an old guard may have been fitted with options that its detector no longer has.
     guard.detector = record.spec
-    guard.per_class = record.per_class is not None
-    guard._fitted = parts
 
     return guard
 

@@ -1,44 +1,28 @@
 """Giving a saved guard the model, and any witness, that it was fitted with."""
 
-import os
-from dataclasses import dataclass, replace
-from pathlib import Path
-
-import torch
+from dataclasses import replace
 
 from depthguard.errors import DepthguardError, warn
 from depthguard.guard.file.stored import StoredGuard
 from depthguard.guard.fitted import FittedGuard, ModelFacts, Record
+from depthguard.guard.remembered import load_same, must_be_named, unnamed_function
 from depthguard.guard.witness import paired
 from depthguard.models.classifier import Classifier, Source
+from depthguard.models.description import Description, Role
 from depthguard.models.fingerprint import has_fingerprint
 from depthguard.models.hub_resizing import Library
-from depthguard.models.locations import possible_sources
 from depthguard.models.picture_functions import OwnFunction
 from depthguard.models.preprocessing import same_values
 from depthguard.models.probes import answers_alike
 from depthguard.models.resizing import Resize
-from depthguard.models.sources import for_second_model, load_classifier, must_be_named, why_it_must_be_named
-
-
-@dataclass(frozen=True)
-class Role:
-    """What errors call one of a guard's two models."""
-
-    name: str
-    argument: str  # of Guard.load
-
-
-MODEL = Role("model", "classifier")
-WITNESS = Role("witness", "witness")
 
 
 def restore(stored: StoredGuard, classifier: Classifier | None, witness: Classifier | None) -> FittedGuard:
     """Join a guard file with its models. One that is not given is loaded from what the file remembers."""
     record = stored.record
     if classifier is None:
-        classifier = rebuild_classifier(record.model, MODEL, stored.path)
-    matched = _matched(record.model, MODEL, classifier)
+        classifier = load_same(record.model, "model", stored.path, Description(), "cpu")
+    matched = _matched(record.model, "model", classifier)
 
     if record.witness is None:
         if witness is not None:
@@ -47,47 +31,10 @@ def restore(stored: StoredGuard, classifier: Classifier | None, witness: Classif
     else:
         witness = witness or classifier.witness
         if witness is None:
-            witness = rebuild_classifier(record.witness, WITNESS, stored.path, device=matched.device)
-        matched = paired(matched, _matched(record.witness, WITNESS, witness))
+            witness = load_same(record.witness, "witness", stored.path, Description(), matched.device)
+        matched = paired(matched, _matched(record.witness, "witness", witness))
 
     return FittedGuard(matched, stored.detector(matched.device), record)
-
-
-def rebuild_classifier(
-    facts: ModelFacts,
-    role: Role,
-    guard_file: Path,
-    source: str | None = None,
-    weights: str | os.PathLike[str] | None = None,
-    device: str | torch.device = "cpu",
-) -> Classifier:
-    """Load one of the guard's models. ``source`` and ``weights`` override what the guard remembers."""
-    first, *others = _sources_to_try(facts.source, role, guard_file, source, weights)
-    if not others:
-        return _load(facts, role, first, device)
-
-    # Where a file of that name is in several places, the fingerprint tells which is meant.
-    for candidate in (first, *others):
-        try:
-            classifier = _load(facts, role, candidate, device)
-        except DepthguardError:
-            continue
-
-        if has_fingerprint(classifier.model, facts.fingerprint):
-            _warn_if_replaced(facts.source, first, candidate, role)
-            return classifier
-
-    return _load(facts, role, first, device)
-
-
-def _warn_if_replaced(remembered: Source | None, first: Source, used: Source, role: Role) -> None:
-    """Whoever put a new model in the old one's place would believe that it is guarded."""
-    place = first.weights or first.name
-    if used != first and remembered is not None and place == (remembered.weights or remembered.name):
-        warn(
-            f"{place} is no longer this guard's {role.name}, so the copy at {used.weights or used.name} is "
-            "used: to guard the new one, run `depthguard fit --like`"
-        )
 
 
 def as_loaded(record: Record, classifier: Classifier) -> Record:
@@ -106,58 +53,7 @@ def as_loaded(record: Record, classifier: Classifier) -> Record:
 
 def require_classifier(model: object, role: Role) -> None:
     if not isinstance(model, Classifier):
-        raise DepthguardError(f"got a {type(model).__name__}: wrap the {role.name} in depthguard.Classifier")
-
-
-def _sources_to_try(
-    remembered: Source | None,
-    role: Role,
-    guard_file: Path,
-    name: str | None,
-    weights: str | os.PathLike[str] | None,
-) -> list[Source]:
-    """What the caller names is taken as it is. What the guard remembers may have moved with it."""
-    if name is None and (remembered is None or must_be_named(remembered.name)):
-        raise DepthguardError(
-            f"this guard's {role.name} is {why_it_must_be_named(remembered)}: "
-            f"name it with --{role.name}, or pass the {role.argument} to Guard.load"
-        )
-
-    # The same factory may be reached by another path from another folder.
-    if name is not None and (remembered is None or _last_part(remembered.name) != _last_part(name)):
-        remembered = Source(name)
-    assert remembered is not None
-
-    sources = possible_sources(remembered, guard_file)
-    if name is not None:
-        sources = [replace(source, name=name) for source in sources]
-    if weights is not None:
-        sources = [replace(source, weights=os.fspath(weights)) for source in sources]
-
-    return list(dict.fromkeys(sources))
-
-
-def _load(facts: ModelFacts, role: Role, source: Source, device: str | torch.device) -> Classifier:
-    fitted = facts.preprocessing
-    try:
-        classifier = load_classifier(
-            source.name,
-            source.weights,
-            mean=0,
-            std=1,
-            device=device,
-            output=facts.outputs.name,
-            probabilities=facts.outputs.probabilities,
-        )
-    except DepthguardError as error:
-        if role is MODEL:
-            raise
-        raise for_second_model(error, role.name) from error
-
-    classifier.preprocessing = fitted
-    classifier.classes = facts.classes
-
-    return classifier
+        raise DepthguardError(f"got a {type(model).__name__}: wrap the {role} in depthguard.Classifier")
 
 
 def _current_source(remembered: Source | None, used: Source | None) -> Source | None:
@@ -165,7 +61,7 @@ def _current_source(remembered: Source | None, used: Source | None) -> Source | 
     if remembered is None or used is None:
         return used or remembered
 
-    return remembered if must_be_named(used.name) and not must_be_named(remembered.name) else used
+    return remembered if must_be_named(used) and not must_be_named(remembered) else used
 
 
 def _matched(facts: ModelFacts, role: Role, classifier: Classifier) -> Classifier:
@@ -173,7 +69,7 @@ def _matched(facts: ModelFacts, role: Role, classifier: Classifier) -> Classifie
     require_classifier(classifier, role)
     if not has_fingerprint(classifier.model, facts.fingerprint):
         raise DepthguardError(
-            f"this guard was fitted on a {role.name} with other weights (the fingerprints differ): "
+            f"this guard was fitted on a {role} with other weights (the fingerprints differ): "
             "load the same weights, in the same precision and format, or fit a new guard with fit --like"
         )
 
@@ -191,7 +87,7 @@ def _matched(facts: ModelFacts, role: Role, classifier: Classifier) -> Classifie
 
     if facts.probes is not None and not answers_alike(matched, facts.probes):
         raise DepthguardError(
-            f"this guard was fitted on a {role.name} that gives other outputs on the same images: "
+            f"this guard was fitted on a {role} that gives other outputs on the same images: "
             "load the same code and weights, or fit a new guard"
         )
 
@@ -202,17 +98,14 @@ def _matched_resize(facts: ModelFacts, role: Role, classifier: Classifier) -> Re
     """The guard's own. One that the user gives must agree with it, unless the guard has none."""
     given = classifier.preprocessing.resize
     fitted = facts.preprocessing.resize
-    if role is WITNESS:
+    if role == "witness":
         return fitted
     if fitted is None:
         return given and given.at_size(facts.preprocessing.shape[1:])
 
     if isinstance(fitted, OwnFunction):
         if not isinstance(given, OwnFunction) or given.measured is None:
-            raise DepthguardError(
-                f"this guard's images go through {fitted}, which a guard file never imports: "
-                "name it with --preprocess file.py:function, or give the classifier preprocess="
-            )
+            raise unnamed_function(fitted)
         if not given.agrees_with(fitted):
             raise DepthguardError(
                 f"this guard was fitted with {fitted}, and the one given makes other pixels: "
@@ -238,7 +131,7 @@ def _check_normalisation(facts: ModelFacts, role: Role, classifier: Classifier) 
         fitted = getattr(facts.preprocessing, name)
         if given is not None and not same_values(given, fitted or (neutral,)):
             raise DepthguardError(
-                f"this guard's {role.name} was fitted with the normalisation {name}={fitted}, not {given}: "
+                f"this guard's {role} was fitted with the normalisation {name}={fitted}, not {given}: "
                 "give the same, or leave it out"
             )
 
@@ -256,7 +149,7 @@ def _check_options(facts: ModelFacts, role: Role, classifier: Classifier) -> Non
     for name, value, fitted_value in options:
         if value is not None and value != fitted_value:
             raise DepthguardError(
-                f"this guard's {role.name} was fitted with {name}={fitted_value}, not {value}: "
+                f"this guard's {role} was fitted with {name}={fitted_value}, not {value}: "
                 "leave that out, or fit a new guard"
             )
 
@@ -268,7 +161,3 @@ def _fitted_output(facts: ModelFacts, classifier: Classifier) -> str | None:
 
     chosen = classifier.with_outputs(facts.outputs).profile(facts.preprocessing.shape).output
     return chosen or classifier.outputs.name
-
-
-def _last_part(source: str) -> str:
-    return source.rpartition(":")[2]

@@ -1,7 +1,8 @@
 """From scores to verdicts that depend neither on the batch, nor on how a program reads a file."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -79,22 +80,12 @@ def judge(guard: FittedGuard, x: Tensor, rate: float, *, explain: bool) -> Verdi
 
 
 def join(batches: Sequence[Verdicts]) -> Verdicts:
-    """One batch after another, without class names."""
-    signals = {}
-    for name in batches[0].signals:
-        signals[name] = np.concatenate([batch.signals[name] for batch in batches])
-    confidences = [batch.confidence for batch in batches if batch.confidence is not None]
-    logits = [batch.logits for batch in batches if batch.logits is not None]
+    """One batch after another."""
+    return _combined(batches, np.concatenate)
 
-    return Verdicts(
-        label=np.concatenate([batch.label for batch in batches]),
-        score=np.concatenate([batch.score for batch in batches]),
-        p_value=np.concatenate([batch.p_value for batch in batches]),
-        flagged=np.concatenate([batch.flagged for batch in batches]),
-        signals=signals,
-        confidence=np.concatenate(confidences) if confidences else None,
-        logits=np.concatenate(logits) if logits else None,
-    )
+
+def take(verdicts: Verdicts, rows: np.ndarray | slice) -> Verdicts:
+    return _combined([verdicts], lambda columns: columns[0][rows])
 
 
 def merge_readings(verdicts: Verdicts, counts: Sequence[int] | np.ndarray) -> Verdicts:
@@ -102,20 +93,35 @@ def merge_readings(verdicts: Verdicts, counts: Sequence[int] | np.ndarray) -> Ve
 
     The model's answer is the first reading's. All else is that of the most suspicious one.
     """
-    owners = np.repeat(np.arange(len(counts)), counts)
-    first = np.cumsum(counts) - counts
-    worst = np.lexsort((-verdicts.score, verdicts.p_value, owners))[first]
+    if len(counts) == len(verdicts):
+        return verdicts
 
-    return Verdicts(
-        label=verdicts.label[first],
-        score=verdicts.score[worst],
-        p_value=verdicts.p_value[worst],
-        flagged=verdicts.flagged[worst],
-        signals={name: values[worst] for name, values in verdicts.signals.items()},
-        class_name=None if verdicts.class_name is None else verdicts.class_name[first],
-        confidence=None if verdicts.confidence is None else verdicts.confidence[first],
-        logits=None if verdicts.logits is None else verdicts.logits[first],
+    first = take(verdicts, np.cumsum(counts) - counts)
+    worst = take(verdicts, most_suspicious(verdicts, counts))
+
+    return replace(
+        first, score=worst.score, p_value=worst.p_value, flagged=worst.flagged, signals=worst.signals
     )
+
+
+def most_suspicious(verdicts: Verdicts, counts: Sequence[int] | np.ndarray) -> np.ndarray:
+    """The row of each image's most suspicious reading."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+
+    return np.lexsort((-verdicts.score, verdicts.p_value, owners))[np.cumsum(counts) - counts]
+
+
+def _combined(batches: Sequence[Verdicts], combine: Callable[[list[np.ndarray]], np.ndarray]) -> Verdicts:
+    """``combine`` makes one column of the batches' own."""
+    first = batches[0]
+    columns: dict[str, Any] = {
+        name: combine([getattr(batch, name) for batch in batches])
+        for name, values in vars(first).items()
+        if isinstance(values, np.ndarray)
+    }
+    signals = {name: combine([batch.signals[name] for batch in batches]) for name in first.signals}
+
+    return replace(first, **columns, signals=signals)
 
 
 def _score(

@@ -1,9 +1,7 @@
 """``--model SOURCE`` to a Classifier."""
 
 import os
-import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from depthguard import specs
-from depthguard.errors import DepthguardError, first_line, warn
+from depthguard.errors import DepthguardError, first_line
 from depthguard.models.checkpoints import load_weights, read_checkpoint
-from depthguard.models.classifier import Classifier, Source, checked_stand_in, is_function
-from depthguard.models.hf_models import load_hf, turns_to_bgr
+from depthguard.models.classifier import Classifier, Source, is_function
+from depthguard.models.hf_models import load_hf
 from depthguard.models.locations import anchored, kind_of
 from depthguard.models.model_files import load_onnx, load_torchscript
 from depthguard.models.named_code import named_in_code
-from depthguard.models.outputs import Outputs
-from depthguard.models.picture_functions import PictureFunction
 from depthguard.models.preprocessing import Preprocessing
 from depthguard.models.remote_models import load_remote
-from depthguard.models.resizing import Interpolation, Mode
-from depthguard.models.runtime import Runtime
 from depthguard.models.timm_models import load_timm
 from depthguard.models.zoo import ZOO
 
@@ -33,86 +27,12 @@ _FORMS = (
 )
 
 
-def must_be_named(source: str) -> bool:
-    """Code is run, and an address is connected to, only when the caller names it, never for a guard file."""
-    return kind_of(source) not in ("zoo", "timm", "hf", "onnx")
-
-
-def why_it_must_be_named(source: Source | None) -> str:
-    """Completes "the model is ..."."""
-    if source is None:
-        return "Python code, which a guard file never imports"
-
-    kind = kind_of(source.name)
-    if kind == "address":
-        return f"behind an address ({source.name}), which a guard file never connects to"
-    if kind == "file":
-        return f"TorchScript code ({source.name}), which a guard file never loads"
-
-    return f"Python code ({source.name}), which a guard file never imports"
-
-
-def for_second_model(error: DepthguardError, role: str) -> DepthguardError:
-    """An error of ``load_classifier``, with the flags of the witness or the stand-in."""
-    reason = re.sub(r"--(weights|mean|std)\b", rf"--{role}-\1", str(error)).replace("--model", f"--{role}")
-    return DepthguardError(f"cannot load the {role}: {reason}")
-
-
-def load_classifier(
-    source: str | os.PathLike[str],
-    weights: str | os.PathLike[str] | None = None,
-    *,
-    mean: Any = None,
-    std: Any = None,
-    size: int | tuple[int, int] | None = None,
-    resize: Mode | None = None,
-    interpolation: Interpolation | None = None,
-    preprocess: PictureFunction | None = None,
-    device: str | torch.device = "cpu",
-    bits: int | None = None,
-    bgr: bool = False,
-    output: int | str | None = None,
-    probabilities: bool | None = None,
-    stand_in: Classifier | None = None,
+def build(
+    source: str, weights: str | os.PathLike[str] | None, device: str | torch.device, *, trusts_logits: bool
 ) -> Classifier:
-    """Build the model that ``source`` names, as the command line's ``--model`` does.
-
-    A guard remembers the source and the weights, and loads an ONNX file or a ``zoo:``, ``timm:`` or ``hf:``
-    model itself.
-
-    Args:
-        source: ``path/to/file.py:factory``, ``package.module:factory``, ``zoo:NAME``, ``timm:NAME``,
-            ``hf:NAME``, ``FILE.onnx``, a TorchScript file, or ``http://HOST/v2/models/NAME`` for a model
-            behind the Open Inference Protocol. A factory is called with no arguments, and returns a
-            ``torch.nn.Module`` or a function, as for ``Classifier``.
-        weights: A safetensors file or a torch checkpoint to load into the model. No code in it runs.
-        mean: As for ``Classifier``. It overrides a hub model's config, as do ``std`` and ``size``.
-        std: As for ``Classifier``.
-        size: As for ``Classifier``.
-        resize: As for ``Classifier``. Without it or ``preprocess``, a hub model's own library resizes.
-        interpolation: As for ``Classifier``. By default a hub model keeps its config's.
-        preprocess: As for ``Classifier``.
-        device: Where the model goes, such as ``"cpu"`` or ``"cuda:1"``.
-        bits: As for ``Classifier``.
-        bgr: As for ``Classifier``. An ``hf:`` model whose processor gives BGR does not need it.
-        output: As for ``Classifier``.
-        probabilities: As for ``Classifier``. An ONNX file that ends in a softmax does not need it.
-        stand_in: As for ``Classifier``.
-
-    Returns:
-        A classifier whose model is in evaluation mode, with its weights frozen.
-
-    Raises:
-        DepthguardError: If the model cannot be built, the weights do not fit it, or the device is missing.
-
-    Example:
-        >>> classifier = load_classifier("hf:microsoft/resnet-50")
-        >>> classifier = load_classifier("net.py:build", "net.safetensors", mean=0.5, std=0.25)
-        >>> classifier = load_classifier("model.onnx", mean=0.5, std=0.25)
-    """
+    """The frozen model, with whatever its source says of it. ``trusts_logits`` is as for ``load_hf``."""
     device = _usable_device(device)
-    outputs = Outputs.given(output, probabilities)
-    source = _canonical(os.fspath(source))
+    source = _canonical(source)
     if weights is not None and kind_of(source) in ("onnx", "address"):
         raise DepthguardError("an ONNX file or an endpoint has its own weights: leave out --weights")
 
@@ -121,32 +41,16 @@ def load_classifier(
 
     # Building a model draws its initial weights, which must not move the caller's random stream.
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-        classifier = _build(source, state, outputs)
-        bgr = bgr and not turns_to_bgr(classifier.model)
-        classifier.preprocessing = classifier.preprocessing.overridden(
-            mean,
-            std,
-            size,
-            resize=resize,
-            interpolation=interpolation,
-            preprocess=preprocess,
-            bits=bits,
-            bgr=bgr,
-        )
-        _warn_of_no_normalisation(source, classifier.preprocessing)
-        if isinstance(classifier.model, Runtime):
-            classifier.preprocessing = _as_declared(classifier.preprocessing, classifier.model)
+        classifier = _from_back_end(source, state, trusts_logits)
         if weights_path is not None and state is not None:
             load_weights(classifier.model, state, weights_path)
         _freeze(classifier.model.to(device))
 
-    classifier.outputs = classifier.outputs_given(output, probabilities)
-    classifier.stand_in = checked_stand_in(stand_in)
     classifier.source = Source(source, None if weights_path is None else str(weights_path))
     return classifier
 
 
-def _build(source: str, state: Mapping[str, Tensor] | None, outputs: Outputs) -> Classifier:
+def _from_back_end(source: str, state: Mapping[str, Tensor] | None, trusts_logits: bool) -> Classifier:
     kind = kind_of(source)
     name = source.partition(":")[2]
 
@@ -155,7 +59,7 @@ def _build(source: str, state: Mapping[str, Tensor] | None, outputs: Outputs) ->
     if kind == "timm":
         return load_timm(name, state)
     if kind == "hf":
-        return load_hf(name, trusts_logits=outputs.probabilities is False)
+        return load_hf(name, trusts_logits=trusts_logits)
     if kind == "onnx":
         return Classifier(load_onnx(Path(source)))
     if kind == "file":
@@ -164,21 +68,6 @@ def _build(source: str, state: Mapping[str, Tensor] | None, outputs: Outputs) ->
         return Classifier(load_remote(source))
 
     return Classifier(_call_factory(source))
-
-
-def _as_declared(given: Preprocessing, model: Runtime) -> Preprocessing:
-    """With what the model's input says of its images."""
-    declared = replace(given, channels=model.channels, size=given.size or model.size)
-    if not model.takes_levels:
-        return declared
-
-    if any(given.mean or ()) or any(value != 1 for value in given.std or ()):
-        raise DepthguardError(
-            "the model takes uint8 pixels, which cannot be normalised: "
-            "leave out --mean and --std, or give --mean 0 --std 1"
-        )
-
-    return replace(declared, mean=(0.0,), std=(1.0,))
 
 
 def _freeze(model: nn.Module) -> None:
@@ -222,14 +111,6 @@ def _from_zoo(name: str, state: Mapping[str, Tensor] | None) -> Classifier:
     classifier.preprocessing = Preprocessing().for_shape(entry.shape)
 
     return classifier
-
-
-def _warn_of_no_normalisation(source: str, preprocessing: Preprocessing) -> None:
-    if kind_of(source) == "zoo" and preprocessing.channels == 3 and preprocessing.mean is None:
-        warn(
-            f"{source} was given no normalisation, and most weights for it need one: "
-            "give --mean and --std as in its training, or --mean 0 --std 1 if it had none"
-        )
 
 
 def _call_factory(source: str) -> nn.Module | Callable[..., Any]:

@@ -1,6 +1,7 @@
 """What a history says of the images that it is shown."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -16,3 +17,11 @@ class Marks:
     test: np.ndarray  # LINKS, CLIENT, or "" where there is no mark
     cluster: np.ndarray  # a positive id, marked or not; an image like no other starts a cluster
     reading: np.ndarray  # which of the image's readings is in that cluster
+
+    def cells(self, query: int) -> dict[str, Any]:
+        """For that query's row."""
+        return {
+            "probing": bool(self.probing[query]),
+            "marked_by": self.test[query] or None,
+            "cluster": int(self.cluster[query]),
+        }

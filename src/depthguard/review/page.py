@@ -13,7 +13,7 @@ from depthguard.errors import DepthguardError
 from depthguard.evaluation import metrics
 from depthguard.numerics.conformal import check_rate
 from depthguard.review import pictures
-from depthguard.review.sources import Entry, read_log, read_scan, timestamp
+from depthguard.review.sources import Placed, read_log, read_scan, timestamp
 from depthguard.review.summary import Summary, Timeline
 
 _SIGNALS_SHOWN = 3
@@ -21,7 +21,7 @@ _SIGNALS_SHOWN = 3
 
 @dataclass(frozen=True)
 class Exhibit:
-    entry: Entry
+    entry: Placed
     thumbnail: str | None  # a URI
     signals: dict[str, float]  # those that raised the score most
 
@@ -85,7 +85,7 @@ def _start(since: str | None) -> float:
         raise DepthguardError(f"--since {since} is no time: give 2026-03-01 or 2026-03-01T14:00") from None
 
 
-def _summarise(entries: Iterable[Entry | None], summary: Summary, start: float) -> None:
+def _summarise(entries: Iterable[Placed | None], summary: Summary, start: float) -> None:
     for entry in entries:
         if entry is None:
             summary.unread += 1
@@ -95,19 +95,19 @@ def _summarise(entries: Iterable[Entry | None], summary: Summary, start: float) 
             summary.probes.illustrate(entry)
 
 
-def _logged_exhibits(folder: Path, entries: Sequence[Entry]) -> list[Exhibit]:
+def _logged_exhibits(folder: Path, entries: Sequence[Placed]) -> list[Exhibit]:
     exhibits = []
     for entry in entries:
-        assert entry.digest is not None
-        signals = pictures.logged_signals(folder, entry.digest)
-        exhibits.append(Exhibit(entry, pictures.logged_thumbnail(folder, entry.digest), _fired(signals)))
+        assert entry.sha256 is not None
+        signals = pictures.logged_signals(folder, entry.sha256)
+        exhibits.append(Exhibit(entry, pictures.logged_thumbnail(folder, entry.sha256), _fired(signals)))
 
     return exhibits
 
 
-def _scanned_exhibits(scan: Path, entries: Sequence[Entry]) -> list[Exhibit]:
+def _scanned_exhibits(scan: Path, entries: Sequence[Placed]) -> list[Exhibit]:
     thumbnails = pictures.scanned_thumbnails(scan, entries)
-    return [Exhibit(entry, thumbnails.get(entry.name or ""), _fired(entry.signals)) for entry in entries]
+    return [Exhibit(entry, thumbnails.get(entry.input or ""), _fired(entry.signals)) for entry in entries]
 
 
 def _fired(signals: dict[str, float]) -> dict[str, float]:

@@ -19,15 +19,15 @@ from depthguard.data.finding import open_stack
 from depthguard.data.reading import read_one
 from depthguard.errors import DepthguardError
 from depthguard.models.preprocessing import Preprocessing
-from depthguard.review.sources import Entry
+from depthguard.review.sources import Placed
 from depthguard.serving.log_files import image_path
 
 _LARGEST_SIDE = 128
 _ROW_OF_AN_ARRAY = re.compile(r"(.+)\[(\d+)\]", re.DOTALL)
 
 
-def is_kept(folder: Path, entry: Entry) -> bool:
-    return any(image_path(folder, str(entry.digest), suffix).exists() for suffix in (".png", ".npy"))
+def is_kept(folder: Path, entry: Placed) -> bool:
+    return any(image_path(folder, str(entry.sha256), suffix).exists() for suffix in (".png", ".npy"))
 
 
 def logged_thumbnail(folder: Path, digest: str) -> str | None:
@@ -49,13 +49,13 @@ def logged_signals(folder: Path, digest: str) -> dict[str, float]:
     return {}
 
 
-def scanned_thumbnails(scan: Path, entries: Sequence[Entry]) -> dict[str, str]:
+def scanned_thumbnails(scan: Path, entries: Sequence[Placed]) -> dict[str, str]:
     """By the input's name, for those that can still be read."""
     thumbnails = {}
     rows_by_array: defaultdict[str, set[int]] = defaultdict(set)
 
     for entry in entries:
-        name = entry.name or ""
+        name = entry.input or ""
         in_array = _ROW_OF_AN_ARRAY.fullmatch(name)
         if in_array:
             rows_by_array[in_array[1]].add(int(in_array[2]))

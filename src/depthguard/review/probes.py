@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from depthguard.review.sources import Entry
+from depthguard.review.sources import Placed
 from depthguard.serving.log_files import STRIP_IMAGES
 
 _MOST_KNOWN = 2000
@@ -23,7 +23,7 @@ class Probe:
     first: float = math.inf
     last: float = -math.inf
     clients: list[str] = field(default_factory=list)
-    strip: dict[object, Entry] = field(default_factory=dict)
+    strip: dict[object, Placed] = field(default_factory=dict)
 
     @property
     def has_more_clients(self) -> bool:
@@ -33,7 +33,7 @@ class Probe:
 class Probes:
     """``has_picture`` says whether an entry's image can still be shown."""
 
-    def __init__(self, has_picture: Callable[[Entry], bool]) -> None:
+    def __init__(self, has_picture: Callable[[Placed], bool]) -> None:
         self.monitored = 0
         self.unmonitored = 0
         self.marked = 0
@@ -41,7 +41,7 @@ class Probes:
         self._has_picture = has_picture
         self._probes: dict[tuple[str | None, ...], Probe] = {}
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: Placed) -> None:
         self.monitored += entry.monitored is True
         self.unmonitored += entry.monitored is False
         if not entry.probing:
@@ -60,7 +60,7 @@ class Probes:
         if is_new_client and not probe.has_more_clients:
             probe.clients.append(str(entry.client))
 
-    def illustrate(self, entry: Entry) -> None:
+    def illustrate(self, entry: Placed) -> None:
         """Offer an image without counting it. A log keeps a probe's first ones, which may predate --since."""
         if not entry.probing:
             return
@@ -74,8 +74,8 @@ class Probes:
         ranked = sorted(self._probes.values(), key=lambda probe: -probe.queries)
         return [probe for probe in ranked[:_MOST_SHOWN] if probe.queries]
 
-    def _probe_of(self, entry: Entry) -> Probe:
-        key = (entry.tenant, entry.cluster, None if entry.cluster else entry.client)
+    def _probe_of(self, entry: Placed) -> Probe:
+        key = (entry.tenant, entry.marked_cluster, None if entry.marked_cluster else entry.client)
         if key in self._probes:
             return self._probes[key]
 
@@ -83,5 +83,5 @@ class Probes:
             ranked = sorted(self._probes.items(), key=lambda item: item[1].queries)
             self._probes = dict(ranked[_MOST_KNOWN // 2 :])
 
-        self._probes[key] = Probe(entry.cluster, entry.tenant)
+        self._probes[key] = Probe(entry.marked_cluster, entry.tenant)
         return self._probes[key]

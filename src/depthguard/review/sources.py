@@ -4,49 +4,44 @@ import csv
 import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from depthguard.errors import DepthguardError, first_line, import_extra
+from depthguard.guard.rows import Cells, Row
 from depthguard.monitor.marks import LINKS
 from depthguard.serving import log_files
 
-Record = dict[str, Any]
-
 _SCAN_COLUMNS = {"input", "label", "p_value", "flagged"}
-_SIGNAL_PREFIX = "signal_"
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One verdict. A scan has no rate, digest, request, guard or tenant."""
+class Placed(Row):
+    """A row with a verdict, and its place on the page's timeline."""
 
-    position: float  # seconds since 1970 in a log, and the row's number in a scan
-    name: str | None
-    predicted: str  # the class's name, or else its number
-    p_value: float
-    flagged: bool
-    signals: dict[str, float] = field(default_factory=dict)
-    fpr: float | None = None
-    digest: str | None = None
-    client: str | None = None
-    request_id: str | None = None
-    guard: str | None = None
-    tenant: str | None = None
-    monitored: bool | None = None  # None if there was no monitor
-    probing: bool = False
-    cluster: str | None = None  # if that is what was marked, and not only the client
+    p_value: float = 1
+    flagged: bool = False
+    position: float = 0  # seconds since 1970 in a log, and the row's number in a scan
 
     @property
     def identity(self) -> object:
         """Equal for an image that came several times."""
-        return self.digest or self.position
+        return self.sha256 or self.position
+
+    @property
+    def predicted(self) -> str:
+        return self.class_name or f"class {self.label}"
+
+    @property
+    def marked_cluster(self) -> str | None:
+        """None if only the client was marked."""
+        return str(self.cluster) if self.marked_by == LINKS else None
 
 
-def read_log(folder: Path) -> Iterator[Entry | None]:
+def read_log(folder: Path) -> Iterator[Placed | None]:
     """None stands for a line that is damaged."""
     paths = log_files.segments(folder)
     if not paths:
@@ -63,7 +58,7 @@ def read_log(folder: Path) -> Iterator[Entry | None]:
                 yield _or_none(_log_entry, line)
 
 
-def read_scan(path: Path) -> Iterator[Entry | None]:
+def read_scan(path: Path) -> Iterator[Placed | None]:
     """None stands for a row without a verdict."""
     readers = {".csv": _csv_records, ".jsonl": _json_records, ".parquet": _parquet_records}
     advice = "give the folder of `serve --log`, or a .csv, .jsonl or .parquet file of `scan --out`"
@@ -94,84 +89,42 @@ def _or_none(parse: Callable[..., Any], *arguments: Any) -> Any:
         return None
 
 
-def _log_entry(line: bytes) -> Entry:
-    record = json.loads(line)
-    if not _DIGEST.fullmatch(record["sha256"]):  # it becomes a file's name
-        raise ValueError("not a hash")
+def _log_entry(line: bytes) -> Placed:
+    row = _with_verdict(json.loads(line))
 
-    return Entry(
-        position=timestamp(record["time"]),
-        name=record["input"],
-        predicted=_predicted(record),
-        p_value=_share(record["p_value"]),
-        flagged=bool(record["flagged"]),
-        fpr=_share(record["fpr"]),
-        digest=record["sha256"],
-        client=_text(record["client"]),
-        request_id=record["request_id"],
-        guard=str(record["guard"]),
-        tenant=_text(record.get("tenant")),
-        monitored=record.get("monitored"),
-        probing=bool(record.get("probing")),
-        cluster=_marked_cluster(record),
-    )
+    # The hash becomes a file's name.
+    if not _DIGEST.fullmatch(row.sha256 or "") or not 0 < (row.fpr or 0) < 1:
+        raise ValueError("not a line of a log")
+
+    return replace(row, position=timestamp(row.time or ""))
 
 
-def _scan_entry(record: Record, row: int) -> Entry:
-    signals = {}
-    for column, value in record.items():
-        if column.startswith(_SIGNAL_PREFIX) and value not in (None, ""):
-            signals[column.removeprefix(_SIGNAL_PREFIX)] = float(value)
+def _scan_entry(cells: Cells, number: int) -> Placed:
+    row = _with_verdict(cells)
 
-    return Entry(
-        position=row,
-        name=str(record["input"]),
-        predicted=_predicted(record),
-        p_value=_share(record["p_value"]),
-        flagged=_truth(record["flagged"]),
-        signals=signals,
-        client=_text(record.get("client")),
-        monitored=True if "probing" in record else None,
-        probing=_truth(record.get("probing", False)),
-        cluster=_marked_cluster(record),
-    )
+    return replace(row, position=number, monitored=None if row.probing is None else True)
 
 
-def _marked_cluster(record: Record) -> str | None:
-    return _text(record["cluster"]) if record.get("marked_by") == LINKS else None
+def _with_verdict(cells: Cells) -> Placed:
+    row = Row.parse(cells)
+    if not row.has_verdict or not 0 <= (row.p_value or 0) <= 1:
+        raise ValueError("no verdict")
+
+    return Placed(**vars(row))
 
 
-def _truth(value: Any) -> bool:
-    return {"true": True, "false": False}[str(value).lower()]
-
-
-def _text(value: Any) -> str | None:
-    return None if value in (None, "") else str(value)
-
-
-def _predicted(record: Record) -> str:
-    return str(record.get("class_name") or f"class {int(record['label'])}")
-
-
-def _share(value: Any) -> float:
-    if not 0 <= float(value) <= 1:
-        raise ValueError("not a share")
-
-    return float(value)
-
-
-def _csv_records(path: Path) -> Iterator[Record]:
+def _csv_records(path: Path) -> Iterator[Cells]:
     with path.open(encoding="utf-8-sig", newline="") as file:
         yield from csv.DictReader(file)
 
 
-def _json_records(path: Path) -> Iterator[Record]:
+def _json_records(path: Path) -> Iterator[Cells]:
     with path.open("rb") as file:
         for line in file:
             yield _or_none(json.loads, line)
 
 
-def _parquet_records(path: Path) -> Iterator[Record]:
-    with import_extra("pyarrow.parquet", "ray").ParquetFile(path) as file:
+def _parquet_records(path: Path) -> Iterator[Cells]:
+    with import_extra("pyarrow.parquet", "parquet").ParquetFile(path) as file:
         for batch in file.iter_batches():
             yield from batch.to_pylist()

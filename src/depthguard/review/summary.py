@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain, cycle, repeat
 
 from depthguard.review.probes import Probes
-from depthguard.review.sources import Entry
+from depthguard.review.sources import Placed
 
 P_VALUE_BINS = 20
 
@@ -79,7 +79,7 @@ class Summary:
     """``most`` is the number of flagged images to show. ``has_picture`` is for the probes' strips."""
 
     def __init__(
-        self, timeline: Timeline, most: int, has_picture: Callable[[Entry], bool] = lambda _: True
+        self, timeline: Timeline, most: int, has_picture: Callable[[Placed], bool] = lambda _: True
     ) -> None:
         self.timeline = timeline
         self.probes = Probes(has_picture)
@@ -92,9 +92,9 @@ class Summary:
         self.flags_by_client: Counter[str] = Counter()
 
         self._most = most
-        self._candidates: dict[object, Entry] = {}
+        self._candidates: dict[object, Placed] = {}
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: Placed) -> None:
         count = Count(1, int(entry.flagged), entry.fpr or 0.0)
         self.total.add(count)
         self.timeline.add(entry.position, count)
@@ -108,12 +108,12 @@ class Summary:
         if entry.flagged:
             self._add_flag(entry)
 
-    def shown(self) -> list[Entry]:
+    def shown(self) -> list[Placed]:
         """The lowest p-values, and among equals the latest. An image that came several times counts once."""
         ranked = sorted(self._candidates.values(), key=lambda entry: (entry.p_value, -entry.position))
         return ranked[: self._most]
 
-    def _add_flag(self, entry: Entry) -> None:
+    def _add_flag(self, entry: Placed) -> None:
         self.highest_flagged = max(self.highest_flagged, entry.p_value)
         self.flags_by_class[entry.predicted] += 1
 

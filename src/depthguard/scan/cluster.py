@@ -12,9 +12,9 @@ from depthguard.guard.guard import Guard
 from depthguard.monitor.signatures import Signer
 from depthguard.scan.listing import Item
 from depthguard.scan.ray_connection import connected
-from depthguard.scan.scoring import Row, scan_items
+from depthguard.scan.scoring import Scanned, scan_items
 
-_Scan = Callable[[Guard, list[Item]], Iterator[Row]]
+_Scan = Callable[[Guard, list[Item]], Iterator[Scanned]]
 
 _CHUNK = 128  # items in a task, which is the work that a dead worker loses
 
@@ -27,7 +27,7 @@ def scan_rows(
     explain: bool = False,
     gpu: bool = False,
     signer: Signer | None = None,
-) -> Iterator[Row]:
+) -> Iterator[Scanned]:
     """The rows of a plain scan, in order. Each actor takes one GPU, or else one CPU."""
     chunks = _chunks(items)
     first = next(chunks, None)
@@ -98,7 +98,7 @@ class _Scanner:
         chunks = map(pickle.loads, table["items"].to_pylist())
         return {"rows": [pickle.dumps(self._scan(chunk)) for chunk in chunks]}
 
-    def _scan(self, items: list[Item]) -> list[Row] | str:
+    def _scan(self, items: list[Item]) -> list[Scanned] | str:
         if self._guard is None:
             try:
                 self._guard = self._load_guard()

@@ -1,4 +1,4 @@
-"""Records as CSV, JSON Lines or Parquet: writing them, and reading back what an earlier scan left.
+"""Rows as CSV, JSON Lines or Parquet: writing them, and reading back what an earlier scan left.
 
 ``read`` gives each whole record with a position. Given that position as ``keep``, ``write`` goes on after it.
 """
@@ -15,11 +15,9 @@ from typing import Any, BinaryIO
 
 from depthguard.atomic import replacing
 from depthguard.errors import DepthguardError, import_extra
+from depthguard.guard.rows import Cells, kind_of
 
-Record = dict[str, Any]
-
-_TEXT_COLUMNS = ("input", "error", "class_name", "driver", "marked_by", "client")
-_TYPES = {"label": "int64", "flagged": "bool", "probing": "bool", "cluster": "int64"}
+_ARROW_TYPES = {str: "string", int: "int64", float: "float64", bool: "bool"}
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # as a spreadsheet would see it
 _MOST_LINES_IN_A_ROW = 8
 _ROW_GROUP = 8192
@@ -30,11 +28,11 @@ class Format(ABC):
 
     @abstractmethod
     def write(
-        self, path: Path | None, columns: Sequence[str], records: Iterable[Record], keep: int
+        self, path: Path | None, columns: Sequence[str], records: Iterable[Cells], keep: int
     ) -> None: ...
 
     @abstractmethod
-    def read(self, path: Path, columns: Sequence[str]) -> Iterator[tuple[Record, int]]: ...
+    def read(self, path: Path, columns: Sequence[str]) -> Iterator[tuple[Cells, int]]: ...
 
     def spelling(self, name: str) -> str:
         """An input's name as it reads back."""
@@ -66,7 +64,7 @@ def could_be_a_scan(path: Path) -> bool:
 class _Text(Format):
     """Each row is flushed as it comes, so a scan that is killed keeps it. Positions are in bytes."""
 
-    def write(self, path: Path | None, columns: Sequence[str], records: Iterable[Record], keep: int) -> None:
+    def write(self, path: Path | None, columns: Sequence[str], records: Iterable[Cells], keep: int) -> None:
         if path is None:
             sys.stdout.flush()
             self._append(sys.stdout.buffer, self._header(columns), records)
@@ -79,7 +77,7 @@ class _Text(Format):
             with path.open("wb") as new_file:
                 self._append(new_file, self._header(columns), records)
 
-    def read(self, path: Path, columns: Sequence[str]) -> Iterator[tuple[Record, int]]:
+    def read(self, path: Path, columns: Sequence[str]) -> Iterator[tuple[Cells, int]]:
         header = self._header(columns).encode()
         opening = header or b'{"input": '
 
@@ -92,7 +90,7 @@ class _Text(Format):
                 position += len(row)
                 yield self._parse(row.decode(), columns), position
 
-    def _append(self, file: BinaryIO, header: str, records: Iterable[Record]) -> None:
+    def _append(self, file: BinaryIO, header: str, records: Iterable[Cells]) -> None:
         for text in chain([header], map(self._line, records)):
             file.write(text.encode())
             file.flush()
@@ -104,17 +102,17 @@ class _Text(Format):
         return (line for line in file if line.endswith(b"\n"))
 
     @abstractmethod
-    def _line(self, record: Record) -> str: ...
+    def _line(self, record: Cells) -> str: ...
 
     @abstractmethod
-    def _parse(self, line: str, columns: Sequence[str]) -> Record: ...
+    def _parse(self, line: str, columns: Sequence[str]) -> Cells: ...
 
 
 class _JsonLines(_Text):
-    def _line(self, record: Record) -> str:
+    def _line(self, record: Cells) -> str:
         return json.dumps(record, ensure_ascii=False) + "\n"
 
-    def _parse(self, line: str, columns: Sequence[str]) -> Record:
+    def _parse(self, line: str, columns: Sequence[str]) -> Cells:
         record = json.loads(line)
         _require_columns(list(record), columns)
 
@@ -129,7 +127,7 @@ class _Csv(_Text):
     def _header(self, columns: Sequence[str]) -> str:
         return ",".join(map(_csv_cell, columns)) + "\n"
 
-    def _line(self, record: Record) -> str:
+    def _line(self, record: Cells) -> str:
         respelt = record | {"input": self.spelling(record["input"])}
         return ",".join(map(_csv_cell, respelt.values())) + "\n"
 
@@ -144,17 +142,8 @@ class _Csv(_Text):
         if row.count(b"\n") > _MOST_LINES_IN_A_ROW:
             raise ValueError("a quotation mark is never closed")
 
-    def _parse(self, line: str, columns: Sequence[str]) -> Record:
-        record: Record = {}
-        for name, cell in zip(columns, next(csv.reader([line])), strict=True):
-            if not cell:
-                record[name] = None
-            elif name in _TEXT_COLUMNS:
-                record[name] = cell
-            else:
-                record[name] = json.loads(cell)
-
-        return record
+    def _parse(self, line: str, columns: Sequence[str]) -> Cells:
+        return dict(zip(columns, next(csv.reader([line])), strict=True))
 
 
 def _csv_cell(value: Any) -> str:
@@ -178,13 +167,12 @@ class _Parquet(Format):
         self._arrow = import_extra("pyarrow", "parquet")
         self._parquet = import_extra("pyarrow.parquet", "parquet")
 
-    def write(self, path: Path | None, columns: Sequence[str], records: Iterable[Record], keep: int) -> None:
+    def write(self, path: Path | None, columns: Sequence[str], records: Iterable[Cells], keep: int) -> None:
         assert path is not None
-        types = dict.fromkeys(_TEXT_COLUMNS, "string") | _TYPES
-        schema = self._arrow.schema([(name, types.get(name, "float64")) for name in columns])
-        row_group: list[Record] = []
+        schema = self._arrow.schema([(name, _ARROW_TYPES[kind_of(name)]) for name in columns])
+        row_group: list[Cells] = []
 
-        def add(record: Record) -> None:
+        def add(record: Cells) -> None:
             row_group.append(record)
             if len(row_group) == _ROW_GROUP:
                 flush()
@@ -211,7 +199,7 @@ class _Parquet(Format):
         if interruption is not None:
             raise interruption
 
-    def read(self, path: Path, columns: Sequence[str]) -> Iterator[tuple[Record, int]]:
+    def read(self, path: Path, columns: Sequence[str]) -> Iterator[tuple[Cells, int]]:
         with self._parquet.ParquetFile(path) as file:
             _require_columns(file.schema_arrow.names, columns)
 

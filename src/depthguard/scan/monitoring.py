@@ -11,7 +11,7 @@ from depthguard.monitor.basis import Basis
 from depthguard.monitor.history import History
 from depthguard.monitor.settings import Settings
 from depthguard.monitor.signatures import Signatures
-from depthguard.scan.scoring import Row
+from depthguard.scan.scoring import Scanned
 
 _ROWS_AT_ONCE = 16
 _NOW = 0.0  # stored traffic has no times, so nothing expires, and a scan repeats exactly
@@ -21,7 +21,7 @@ def new_history(guard: Guard) -> History:
     return History(Basis.of(guard), Settings())
 
 
-def mark_rows(history: History, rows: Iterable[Row]) -> Iterator[Row]:
+def mark_rows(history: History, rows: Iterable[Scanned]) -> Iterator[Scanned]:
     """Rows with an error are passed over."""
     remaining = iter(rows)
     while batch := list(islice(remaining, _ROWS_AT_ONCE)):
@@ -30,7 +30,7 @@ def mark_rows(history: History, rows: Iterable[Row]) -> Iterator[Row]:
             yield next(marked) if row.error is None else row
 
 
-def _marked(history: History, rows: Sequence[Row]) -> Iterator[Row]:
+def _marked(history: History, rows: Sequence[Scanned]) -> Iterator[Scanned]:
     signatures = [row.signatures for row in rows if row.signatures is not None]
     marks = history.observe(
         Signatures.join(signatures),
@@ -40,5 +40,5 @@ def _marked(history: History, rows: Sequence[Row]) -> Iterator[Row]:
         counts=list(map(len, signatures)),
     )
 
-    for row, probing, test, cluster in zip(rows, marks.probing, marks.test, marks.cluster, strict=True):
-        yield replace(row, probing=bool(probing), marked_by=test or None, cluster=int(cluster))
+    for query, row in enumerate(rows):
+        yield replace(row, **marks.cells(query))

@@ -2,7 +2,6 @@
 
 import csv
 import errno
-import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,14 +13,12 @@ from filelock import FileLock, Timeout
 
 from depthguard.errors import DepthguardError, first_line, warn
 from depthguard.guard.guard import Guard
-from depthguard.scan.formats import Record, could_be_a_scan, output_format
-from depthguard.scan.scoring import Row, signal_names
+from depthguard.guard.rows import SIGNAL
+from depthguard.scan.formats import could_be_a_scan, output_format
+from depthguard.scan.scoring import Scanned, signal_names
 from depthguard.scan.stamps import beside
 
-_VERDICT_COLUMNS = ("label", "score", "p_value", "flagged")
-COLUMNS = ("input", *_VERDICT_COLUMNS, "error")
 MARK_COLUMNS = ("probing", "marked_by", "cluster")
-_READ_BACK = (*COLUMNS, *MARK_COLUMNS, "client")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -36,25 +33,17 @@ class Layout:
 
     @property
     def columns(self) -> list[str]:
-        return list(self.record(Row("")))
-
-    def record(self, row: Row) -> Record:
-        record = {column: getattr(row, column) for column in COLUMNS}
+        columns = ["input", "label", "score", "p_value", "flagged", "error"]
         if self.names:
-            record["class_name"] = row.class_name
-
+            columns.append("class_name")
         if self.signals:
-            finite = {name: value for name, value in row.signals.items() if math.isfinite(value)}
-            record["driver"] = max(finite, key=finite.__getitem__, default=None)
-            for name in self.signals:
-                record[f"signal_{name}"] = finite.get(name)
-
+            columns += ["driver", *(SIGNAL + name for name in self.signals)]
         if self.marks:
-            record |= {column: getattr(row, column) for column in MARK_COLUMNS}
+            columns += MARK_COLUMNS
         if self.client_column is not None:
-            record["client"] = row.client
+            columns.append("client")
 
-        return record
+        return columns
 
 
 def choose_layout(
@@ -113,13 +102,14 @@ def locked(out: Path | None) -> Iterator[None]:
         yield
 
 
-def write_rows(rows: Iterable[Row], path: Path | None, layout: Layout, keep: int = 0) -> None:
+def write_rows(rows: Iterable[Scanned], path: Path | None, layout: Layout, keep: int = 0) -> None:
     """Replace the file, or go on from a ``keep`` of ``read_rows``. It is not touched until a row is ready."""
-    records = map(layout.record, rows)
+    columns = layout.columns
+    records = (row.cells(columns) for row in rows)
     first = list(islice(records, 1))
 
     try:
-        output_format(path).write(path, layout.columns, chain(first, records), keep)
+        output_format(path).write(path, columns, chain(first, records), keep)
     except OSError as error:
         if error.errno not in _NO_ROOM:
             raise
@@ -130,7 +120,7 @@ def write_rows(rows: Iterable[Row], path: Path | None, layout: Layout, keep: int
         ) from error
 
 
-def read_rows(path: Path, layout: Layout) -> Iterator[tuple[Row, int]]:
+def read_rows(path: Path, layout: Layout) -> Iterator[tuple[Scanned, int]]:
     """The verdict and marks of each whole row, with the ``keep`` that makes ``write_rows`` go on after it."""
     reader = output_format(path)
     if not path.stat().st_size:
@@ -138,9 +128,8 @@ def read_rows(path: Path, layout: Layout) -> Iterator[tuple[Row, int]]:
 
     try:
         for record, keep in reader.read(path, layout.columns):
-            row = Row(**{column: record[column] for column in _READ_BACK if column in record})
-            has_verdict = all(isinstance(record[column], int | float) for column in _VERDICT_COLUMNS)
-            if row.error is None and not has_verdict:
+            row = Scanned.parse(record)
+            if row.error is None and not (row.has_verdict and row.score is not None):
                 raise ValueError(f"the row of {row.input} has neither a verdict nor an error")
 
             yield row, keep

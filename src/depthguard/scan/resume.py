@@ -19,7 +19,7 @@ from depthguard.scan.formats import output_format
 from depthguard.scan.listing import Item
 from depthguard.scan.monitoring import mark_rows
 from depthguard.scan.output import MARK_COLUMNS, Layout, read_rows
-from depthguard.scan.scoring import Row, scan_items, sign_item
+from depthguard.scan.scoring import Scanned, scan_items, sign_item
 from depthguard.scan.stamps import read_stamps, stamp
 
 _RESCORED_TOGETHER = 32
@@ -35,9 +35,9 @@ class Tally:
     flagged: int = 0
     probing: int = 0
     failed: int = 0
-    first_failure: Row | None = None
+    first_failure: Scanned | None = None
 
-    def add(self, row: Row) -> Row:
+    def add(self, row: Scanned) -> Scanned:
         self.rows += 1
         self.flagged += bool(row.flagged)
         self.probing += bool(row.probing)
@@ -61,7 +61,7 @@ class _Doubt:
     """A row to score again."""
 
     item: Item
-    row: Row
+    row: Scanned
     is_unchanged: bool
 
 
@@ -105,7 +105,7 @@ def skip_done(path: Path, layout: Layout, guard: Guard, items: Iterator[Item]) -
 def replay(path: Path, layout: Layout, guard: Guard, items: Iterable[Item], history: History) -> None:
     """Show the history the rows that ``skip_done`` has accepted. ``items`` start from the first again."""
 
-    def signed_rows() -> Iterator[Row]:
+    def signed_rows() -> Iterator[Scanned]:
         for (row, _), item in zip(read_rows(path, layout), items, strict=False):
             if row.error is not None:
                 continue
@@ -124,7 +124,7 @@ def replay(path: Path, layout: Layout, guard: Guard, items: Iterable[Item], hist
             raise _refusal(path, f"other images ({new.input} now gets other marks)")
 
 
-def _check_verdict(row: Row, guard: Guard, path: Path) -> None:
+def _check_verdict(row: Scanned, guard: Guard, path: Path) -> None:
     """The row must have the p-value and the flag that this guard gives its score."""
     calibration = fitted(guard).calibration
     classes = range(calibration.n_classes)

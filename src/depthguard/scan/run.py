@@ -14,7 +14,7 @@ from depthguard.scan.listing import Inputs, Item, list_inputs
 from depthguard.scan.monitoring import mark_rows, new_history
 from depthguard.scan.output import Layout, locked, write_rows
 from depthguard.scan.resume import Done, Tally, replay, skip_done
-from depthguard.scan.scoring import Row, scan_items
+from depthguard.scan.scoring import Scanned, scan_items
 from depthguard.scan.stamps import stamp, writing_stamps
 
 
@@ -41,7 +41,7 @@ class Scan:
 
     def run(self, workers: RayWorkers | None = None) -> Tally:
         """Score and write the remaining items. The tally counts the earlier rows too."""
-        rows: Iterable[Row] = self._score(workers)
+        rows: Iterable[Scanned] = self._score(workers)
 
         # Rows that scroll by on a terminal are their own progress, and a bar would garble them.
         if self.out is not None or not sys.stdout.isatty():
@@ -53,7 +53,7 @@ class Scan:
 
         return tally
 
-    def _score(self, workers: RayWorkers | None) -> Iterator[Row]:
+    def _score(self, workers: RayWorkers | None) -> Iterator[Scanned]:
         explain = bool(self.layout.signals)
         if workers is None:
             score = partial(scan_items, self.guard, self.remaining, explain)
@@ -92,7 +92,7 @@ def prepare_scan(
         yield Scan(guard, inputs, out, layout, done, remaining, history)
 
 
-def _stamped(rows: Iterable[Row], out: Path | None, n_earlier: int) -> Generator[Row, None, None]:
+def _stamped(rows: Iterable[Scanned], out: Path | None, n_earlier: int) -> Generator[Scanned, None, None]:
     with writing_stamps(out, n_earlier) as write:
         for row in rows:
             write(stamp(row.version, row.score))

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from depthguard.data.files import THREADS
 from depthguard.data.reading import readings_of
 from depthguard.errors import DepthguardError
 from depthguard.guard.guard import Guard, fitted
+from depthguard.guard.rows import Row
 from depthguard.guard.verdicts import Verdicts, join, merge_readings
 from depthguard.models.preprocessing import Preprocessing
 from depthguard.monitor.signatures import Signatures, Signer
@@ -24,24 +24,13 @@ _SMALLEST_BATCH = 16
 
 
 @dataclass(frozen=True)
-class Row:
-    """A verdict, or else an error."""
+class Scanned(Row):
+    """With what a scan needs of a row, and does not write."""
 
-    input: str
-    label: int | None = None
-    score: float | None = None
-    p_value: float | None = None
-    flagged: bool | None = None
-    error: str | None = None
-    class_name: str | None = None
-    signals: dict[str, float] = field(default_factory=dict)
     version: int = field(default=0, compare=False)  # the item's
-    client: str | None = None  # likewise
-    # What the monitor is shown, with a row for each reading, and what it says.
-    signatures: Signatures | None = field(default=None, compare=False)
-    probing: bool | None = None
-    marked_by: str | None = None
-    cluster: int | None = None
+    signatures: Signatures | None = field(
+        default=None, compare=False
+    )  # for the monitor: one for each reading
 
 
 @dataclass(frozen=True)
@@ -56,7 +45,7 @@ class _Decoded:
 
 def scan_items(
     guard: Guard, items: Iterable[Item], explain: bool = False, signer: Signer | None = None
-) -> Iterator[Row]:
+) -> Iterator[Scanned]:
     """A row for each item. Threads decode the next batch while the guard scores this one."""
     preprocessing = fitted(guard).classifier.preprocessing
     batch_size = max(guard.classifier.profile(preprocessing.shape).batch_size, _SMALLEST_BATCH)
@@ -109,7 +98,7 @@ def _decode(item: Item, preprocessing: Preprocessing, signer: Signer | None) -> 
         return _Decoded(item, error=str(error))
 
 
-def _score_batch(guard: Guard, batch: Sequence[_Decoded], explain: bool) -> Iterator[Row]:
+def _score_batch(guard: Guard, batch: Sequence[_Decoded], explain: bool) -> Iterator[Scanned]:
     held = [decoded.readings for decoded in batch if isinstance(decoded.readings, list)]
     if held:
         x = torch.stack(list(chain.from_iterable(held)))
@@ -118,47 +107,37 @@ def _score_batch(guard: Guard, batch: Sequence[_Decoded], explain: bool) -> Iter
     index = 0
     for decoded in batch:
         if decoded.readings is None:
-            yield Row(decoded.item.name, error=decoded.error)
+            yield Scanned(input=decoded.item.name, error=decoded.error)
         elif isinstance(decoded.readings, list):
-            yield _row(guard, decoded, verdicts, index)
+            yield _row(decoded, verdicts, index)
             index += 1
         else:
             yield _score_long_file(guard, decoded, iter(decoded.readings), explain)
 
 
-def _score_long_file(guard: Guard, decoded: _Decoded, readings: Iterator[Tensor], explain: bool) -> Row:
+def _score_long_file(guard: Guard, decoded: _Decoded, readings: Iterator[Tensor], explain: bool) -> Scanned:
     batches = []
     while True:
         try:
             batch = list(islice(readings, _SMALLEST_BATCH))
         except DepthguardError as error:
-            return Row(decoded.item.name, error=str(error))
+            return Scanned(input=decoded.item.name, error=str(error))
         if not batch:
             break
         batches.append(guard.check(torch.stack(batch), explain=explain))
 
     verdicts = join(batches)
-    return _row(guard, decoded, merge_readings(verdicts, [len(verdicts)]), 0)
+    return _row(decoded, merge_readings(verdicts, [len(verdicts)]), 0)
 
 
-def _row(guard: Guard, decoded: _Decoded, verdicts: Verdicts, index: int) -> Row:
-    label = int(verdicts.label[index])
-    classes = guard.classifier.classes
+def _row(decoded: _Decoded, verdicts: Verdicts, index: int) -> Scanned:
+    item = decoded.item
 
-    return Row(
-        input=decoded.item.name,
-        label=label,
-        score=_shortest_decimal(verdicts.score[index]),
-        p_value=float(verdicts.p_value[index]),
-        flagged=bool(verdicts.flagged[index]),
-        class_name=classes[label] if classes else None,
-        signals={name: _shortest_decimal(values[index]) for name, values in verdicts.signals.items()},
-        version=decoded.item.version,
-        client=decoded.item.client,
+    return Scanned.of(
+        verdicts,
+        index,
+        input=item.name,
+        client=item.client,
+        version=item.version,
         signatures=decoded.signatures,
     )
-
-
-def _shortest_decimal(value: np.floating) -> float:
-    """The shortest decimal that reads back as the same 32-bit number."""
-    return float(str(np.float32(value)))

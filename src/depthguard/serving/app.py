@@ -3,11 +3,10 @@
 import logging
 import re
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from typing import Any
+from dataclasses import replace
 
-import numpy as np
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -17,10 +16,12 @@ from starlette.responses import JSONResponse, Response
 from depthguard import __version__
 from depthguard.errors import DepthguardError, first_line
 from depthguard.guard.guard import Guard
+from depthguard.guard.rows import Cells, Row
+from depthguard.guard.verdicts import merge_readings, most_suspicious
 from depthguard.serving import forms, protocol, uploads
 from depthguard.serving.admission import Capacity, Share, check_token
-from depthguard.serving.batching import CheckFailed, Columns
-from depthguard.serving.checker import SIGNAL, Checker
+from depthguard.serving.batching import CheckFailed
+from depthguard.serving.checker import Checker
 from depthguard.serving.lanes import PER_BYTE, Lanes, Meter
 from depthguard.serving.metrics import CountRequests, Metrics
 from depthguard.serving.monitoring.queue import MonitorQueue
@@ -29,7 +30,7 @@ from depthguard.serving.queries import Query, read_query
 from depthguard.serving.recorder import Recorder
 from depthguard.serving.senders import sender_of
 from depthguard.serving.settings import Settings
-from depthguard.serving.submissions import Checked, Submission, by_image
+from depthguard.serving.submissions import Checked, Submission
 from depthguard.serving.verdict_log import VerdictLog
 
 _OFF_THE_LOOP = 0.001  # an estimate, in seconds, for work whose cost its size does not tell
@@ -213,8 +214,7 @@ class _Service:
             submission = await self._lanes.run(decode, _OFF_THE_LOOP)
             checked = await self._check(request, checker, submission, share, query)
 
-        columns = self._answer(checked)
-        results = [self._result(checked, columns, row, query) for row in range(len(submission.names))]
+        results = [self._result(row, query) for row in self._answer(checked)]
         return JSONResponse({"results": results}, headers=self._record(request, checked))
 
     def _checker_of(self, guard: Guard) -> Checker:
@@ -233,32 +233,37 @@ class _Service:
     ) -> Checked:
         self._capacity.enqueue(share, len(submission.readings))
         by_reading = await checker.check(submission.readings, query.explain)
-
-        columns, worst = by_image(by_reading, submission.counts)
+        verdicts = merge_readings(by_reading, submission.counts)
 
         sender = sender_of(request, self._settings)
         marks = None
         if self._monitor is not None:
-            marks = await self._monitor.observe(submission, columns["p_value"], sender)
+            marks = await self._monitor.observe(submission, verdicts.p_value, sender)
 
-        self.counts.count_verdicts(checker, columns["p_value"], marks)
+        self.counts.count_verdicts(checker, verdicts.p_value, marks)
         if query.fpr != checker.guard.fpr:
-            columns["flagged"] = columns["p_value"] <= query.fpr
+            verdicts = replace(verdicts, flagged=verdicts.p_value <= query.fpr)
 
-        return Checked(submission, checker, columns, worst, query.fpr, sender, marks)
+        shared = {
+            "client": sender.client,
+            "tenant": sender.tenant,
+            "fpr": query.fpr,
+            "guard": checker.checksum,
+        }
+        rows = []
+        for image in range(len(verdicts)):
+            marked = {"probing": False} if marks is None else marks.cells(image)
+            name = submission.names[image] if submission.names else None
+            rows.append(Row.of(verdicts, image, input=name, monitored=marks is not None, **marked, **shared))
 
-    def _answer(self, checked: Checked) -> Columns:
-        """The columns from which the caller gets those that are offered."""
-        columns = checked.columns
-        if self._monitor is None:
-            return columns
+        return Checked(submission, checker, rows, most_suspicious(by_reading, submission.counts), marks)
 
-        flagged = columns["flagged"]
-        probing = np.zeros_like(flagged) if checked.marks is None else checked.marks.probing
-        if self._settings.labels_only:
-            return columns | {"flagged": flagged | probing}
+    def _answer(self, checked: Checked) -> Sequence[Row]:
+        """A caller who gets only labels is not told a mark from a flag."""
+        if not self._settings.labels_only:
+            return checked.rows
 
-        return columns | {"probing": probing, "monitored": np.full_like(flagged, checked.marks is not None)}
+        return [replace(row, flagged=True) if row.probing else row for row in checked.rows]
 
     def _history_counts(self) -> dict[str, int]:
         return {} if self._monitor is None else self._monitor.counts
@@ -273,19 +278,16 @@ class _Service:
 
         return {_REQUEST_ID: request_id} if _PLAIN_ID.fullmatch(request_id) else {}
 
-    def _result(self, checked: Checked, columns: Columns, row: int, query: Query) -> dict[str, Any]:
-        values = {name: column[row].item() for name, column in columns.items()}
-        result = {"input": checked.submission.names[row]} | {name: values[name] for name in self._offered}
-
-        class_name = checked.checker.class_name(values["label"])
-        if class_name is not None:
-            result["class_name"] = class_name
+    def _result(self, row: Row, query: Query) -> Cells:
+        columns = ["input", *self._offered]
+        if row.class_name is not None:
+            columns.append("class_name")
         if not self._settings.labels_only:
-            result["confidence"] = values["confidence"]
+            columns.append("confidence")
         if query.explain:
-            result["signals"] = {name.removeprefix(SIGNAL): values[name] for name in checked.checker.signals}
+            columns.append("signals")
 
-        return result
+        return row.cells(columns)
 
 
 def _offered_outputs(settings: Settings) -> tuple[str, ...]:

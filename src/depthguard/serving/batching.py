@@ -9,13 +9,11 @@ from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from depthguard.guard.verdicts import Verdicts, take
 from depthguard.models.endpoints import Unavailable
-
-Columns = dict[str, np.ndarray]  # one entry for each image, under each output's name
 
 # How long the model may stand idle for a fuller batch: a share of the last batch's time, and at most this.
 _PATIENCE = 0.25
@@ -31,7 +29,7 @@ class CheckFailed(Exception):
 @dataclass(frozen=True)
 class _Job:
     images: Tensor
-    answer: asyncio.Future[Columns]
+    answer: asyncio.Future[Verdicts]
 
     @property
     def wanted(self) -> bool:
@@ -52,7 +50,7 @@ class Batcher:
 
     def __init__(
         self,
-        check: Callable[[Tensor], Columns],
+        check: Callable[[Tensor], Verdicts],
         most: int,
         thread: Executor | None = None,
         released: Callable[[], Awaitable[None]] | None = None,
@@ -66,7 +64,7 @@ class Batcher:
         self._arrival = asyncio.Event()
         self._working: asyncio.Task[None] | None = None
 
-    async def check(self, images: Tensor) -> Columns:
+    async def check(self, images: Tensor) -> Verdicts:
         job = _Job(images, asyncio.get_running_loop().create_future())
         self._waiting.append(job)
         self._arrival.set()
@@ -126,7 +124,7 @@ class Batcher:
             return
 
         try:
-            columns = await asyncio.get_running_loop().run_in_executor(self._thread, self._check_jobs, jobs)
+            verdicts = await asyncio.get_running_loop().run_in_executor(self._thread, self._check_jobs, jobs)
         except Unavailable as error:
             # Each further call would go through all its retries, while the queue waits.
             _log.error("%s", error)
@@ -139,7 +137,7 @@ class Batcher:
                 _fail(jobs)
                 return
         else:
-            _deliver(columns, jobs)
+            _deliver(verdicts, jobs)
             return
 
         # Outside the handler, whose traceback would keep the failed batch's memory.
@@ -147,7 +145,7 @@ class Batcher:
         await self._answer(jobs[:half])
         await self._answer(jobs[half:])
 
-    def _check_jobs(self, jobs: list[_Job]) -> Columns:
+    def _check_jobs(self, jobs: list[_Job]) -> Verdicts:
         return self._check(torch.cat([job.images for job in jobs]))
 
 
@@ -157,11 +155,11 @@ def _fail(jobs: list[_Job]) -> None:
             job.answer.set_exception(CheckFailed())
 
 
-def _deliver(columns: Columns, jobs: list[_Job]) -> None:
+def _deliver(verdicts: Verdicts, jobs: list[_Job]) -> None:
     """Give each request its own rows of the batch's answer."""
     start = 0
     for job in jobs:
         stop = start + len(job.images)
         if job.wanted:
-            job.answer.set_result({name: values[start:stop] for name, values in columns.items()})
+            job.answer.set_result(take(verdicts, slice(start, stop)))
         start = stop

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,15 +13,14 @@ import torch
 from torch import Tensor
 
 from depthguard.guard.guard import Guard, fitted
+from depthguard.guard.rows import SIGNAL
+from depthguard.guard.verdicts import Verdicts
 from depthguard.models.endpoints import Unavailable
 from depthguard.numerics.conformal import check_rate
-from depthguard.serving.batching import Batcher, Columns
+from depthguard.serving.batching import Batcher
 from depthguard.serving.drift import ShiftTests
 from depthguard.serving.health import Health
 
-SIGNAL = "signal_"  # starts the name of a column that explains the score
-
-_COLUMNS = ("label", "confidence", "score", "p_value", "flagged")
 _BROKEN_SCORE = np.finfo(np.float32).max  # what a guard gives an image that makes its model output NaN
 
 
@@ -66,29 +66,24 @@ class Checker:
         """What tells this guard from another."""
         return {"checksum": self.checksum or "", "detector": self.guard.detector, "fpr": self.guard.fpr}
 
-    def class_name(self, label: int) -> str | None:
-        classes = self.guard.classifier.classes
-        return classes[label] if classes else None
-
     def checked_rate(self, fpr: float) -> float:
         return check_rate(fpr, len(fitted(self.guard).record.calibration))
 
-    async def check(self, images: Tensor, explain: bool) -> Columns:
+    async def check(self, images: Tensor, explain: bool) -> Verdicts:
         return await self._batchers[explain].check(images)
 
-    async def explain(self, images: Tensor) -> tuple[Columns, float]:
-        """The signals of images that were already answered, and the seconds that the model spent on them."""
+    async def explain(self, images: Tensor) -> tuple[Verdicts, float]:
+        """For images that were already answered. Also gives the seconds that the model spent on them."""
 
-        def work() -> tuple[Columns, float]:
+        def work() -> tuple[Verdicts, float]:
             start = time.monotonic()
-            signals = self.guard.check(images, explain=True).signals
-            return {name: np.nan_to_num(values) for name, values in signals.items()}, time.monotonic() - start
+            return self._verdicts(images, explain=True), time.monotonic() - start
 
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
-    def _check_batch(self, explain: bool, images: Tensor) -> Columns:
+    def _check_batch(self, explain: bool, images: Tensor) -> Verdicts:
         try:
-            columns = self._columns(images, explain)
+            verdicts = self._verdicts(images, explain)
         except Unavailable:
             self.health.saw_outage()
             raise
@@ -96,22 +91,21 @@ class Checker:
             self.health.saw_failure()
             raise
 
-        if (columns["score"] < _BROKEN_SCORE).any():
+        if (verdicts.score < _BROKEN_SCORE).any():
             self.health.saw_success()
         else:
             self.health.saw_failure()
 
         self._on_batch(len(images))
-        return columns
+        return verdicts
 
-    def _columns(self, images: Tensor, explain: bool) -> Columns:
-        verdicts = self.guard.check(images, explain=True) if explain else self.guard.check(images)
+    def _verdicts(self, images: Tensor, explain: bool) -> Verdicts:
+        """An answer has a number for every signal."""
+        verdicts = self.guard.check(images, explain=explain)
 
-        columns = {name: getattr(verdicts, name) for name in _COLUMNS}
-        for name, values in verdicts.signals.items():
-            columns[SIGNAL + name] = np.nan_to_num(values)
-
-        return columns
+        return replace(
+            verdicts, signals={name: np.nan_to_num(values) for name, values in verdicts.signals.items()}
+        )
 
     def _trial(self) -> None:
         score = self.guard.check(self._trial_image()).score[0]

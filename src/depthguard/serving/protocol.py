@@ -20,6 +20,7 @@ from torch import Tensor
 
 from depthguard.data.arrays import as_batch
 from depthguard.errors import DepthguardError, first_line
+from depthguard.guard.rows import Row
 from depthguard.models.preprocessing import Preprocessing, Shape
 from depthguard.serving import json_tensors
 from depthguard.serving.admission import check_images, check_pixels, check_sides
@@ -145,13 +146,13 @@ def decode(
     return Inference(request.id, submission, outputs)
 
 
-def encode(name: str, request: Inference, columns: Mapping[str, np.ndarray]) -> tuple[bytes, dict[str, str]]:
+def encode(name: str, request: Inference, rows: Sequence[Row]) -> tuple[bytes, dict[str, str]]:
     """The response's body and headers."""
     outputs = []
     tensors = []
     for output, binary in request.outputs.items():
         datatype = _DATATYPES.get(output, "FP32")  # the others are signals
-        values = columns[output].astype(_DTYPES[datatype])
+        values = np.array([row.cell(output) for row in rows], _DTYPES[datatype])
 
         entry: dict[str, Any] = {"name": output, "datatype": datatype, "shape": [len(values)]}
         if binary:

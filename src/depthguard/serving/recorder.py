@@ -5,19 +5,27 @@ import logging
 import math
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from typing import Any
 
 import torch
 from starlette.requests import Request
 from torch import Tensor
 
 from depthguard.errors import first_line
+from depthguard.guard.rows import Row
 from depthguard.monitor.marks import LINKS
 from depthguard.serving.checker import Checker
 from depthguard.serving.log_files import STRIP_IMAGES
 from depthguard.serving.submissions import Checked
-from depthguard.serving.verdict_log import Line, VerdictLog
+from depthguard.serving.verdict_log import VerdictLog
+
+_COLUMNS = (
+    *("time", "request_id", "client", "address", "index", "input", "sha256"),
+    *("label", "class_name", "score", "p_value", "flagged", "fpr", "guard"),
+)
+_MONITOR_COLUMNS = ("tenant", "monitored", "probing", "marked_by", "cluster")
 
 _LONGEST_TEXT = 256  # characters of what a sender chose
 _MOST_STRIPS = 4096  # whose images are counted
@@ -43,7 +51,7 @@ class Recorder:
     def __init__(self, log: VerdictLog, *, has_monitor: bool) -> None:
         self.log = log
 
-        self._has_monitor = has_monitor
+        self._columns = _COLUMNS + _MONITOR_COLUMNS if has_monitor else _COLUMNS
         self._strips: dict[object, set[str]] = {}  # the hashes kept of each probe; the last seen comes last
         self._backlog: deque[_Unexplained] = deque(maxlen=_BACKLOG)
         self._explaining: asyncio.Task[None] | None = None
@@ -52,40 +60,26 @@ class Recorder:
     def record(self, request: Request, request_id: str, checked: Checked) -> None:
         checker = checked.checker
         submission = checked.submission
-        columns = {name: checked.columns[name].tolist() for name in ("label", "score", "p_value", "flagged")}
 
         address = request.client.host[:_LONGEST_TEXT] if request.client else None
-        shared = {
+        shared: dict[str, Any] = {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "request_id": request_id[:_LONGEST_TEXT],
-            "client": checked.sender.client or address,
             "address": address,
         }
 
-        for row, digest in enumerate(submission.digests):
-            label = columns["label"][row]
-            self.log.add_line(
-                {
-                    **shared,
-                    "index": row,
-                    "input": submission.names[row][:_LONGEST_TEXT] if submission.names else None,
-                    "sha256": digest,
-                    "label": label,
-                    "class_name": checker.class_name(label),
-                    "score": columns["score"][row],
-                    "p_value": columns["p_value"][row],
-                    "flagged": columns["flagged"][row],
-                    "fpr": checked.fpr,
-                    "guard": checker.checksum,
-                    **(_marks(checked, row) if self._has_monitor else {}),
-                }
+        for image, (row, digest) in enumerate(zip(checked.rows, submission.digests, strict=True)):
+            name = row.input and row.input[:_LONGEST_TEXT]
+            logged = replace(
+                row, input=name, client=row.client or address, index=image, sha256=digest, **shared
             )
+            self.log.add_line(logged.cells(self._columns))
 
-            is_in_a_strip = self._joins_a_strip(checked, row)
-            if columns["flagged"][row]:
-                self._keep(checker, digest, submission.readings[checked.worst[row]].clone())
+            is_in_a_strip = self._joins_a_strip(row, digest)
+            if row.flagged:
+                self._keep(checker, digest, submission.readings[checked.worst[image]].clone())
             elif is_in_a_strip:
-                self._keep_pixels(checker, digest, _marked_reading(checked, row).clone())
+                self._keep_pixels(checker, digest, _marked_reading(checked, image).clone())
 
         self._last_answer = time.monotonic()
 
@@ -95,19 +89,17 @@ class Recorder:
 
         await asyncio.to_thread(self.log.close)
 
-    def _joins_a_strip(self, checked: Checked, row: int) -> bool:
+    def _joins_a_strip(self, row: Row, digest: str) -> bool:
         """Only a probe's first images are kept, so that its thousands push no flagged image out."""
-        marks = checked.marks
-        if marks is None or not marks.probing[row]:
+        if not row.probing:
             return False
 
-        probe = int(marks.cluster[row]) if marks.test[row] == LINKS else checked.sender
+        probe = row.cluster if row.marked_by == LINKS else (row.tenant, row.client)
         kept = self._strips.pop(probe, set())
         self._strips[probe] = kept
         if len(self._strips) > _MOST_STRIPS:
             del self._strips[next(iter(self._strips))]
 
-        digest = checked.submission.digests[row]
         if len(kept) == STRIP_IMAGES or digest in kept:
             return False
 
@@ -144,28 +136,17 @@ class Recorder:
 
     async def _explain(self, batch: list[_Unexplained]) -> float:
         checker = batch[0].checker
-        signals, seconds = await checker.explain(torch.stack([item.image for item in batch]))
+        verdicts, seconds = await checker.explain(torch.stack([item.image for item in batch]))
 
-        for row, item in enumerate(batch):
-            values = {name: column[row].item() for name, column in signals.items()}
-            self.log.add_signals(item.digest, {"guard": checker.checksum, "signals": values})
+        for image, item in enumerate(batch):
+            row = Row.of(verdicts, image, guard=checker.checksum)
+            self.log.add_signals(item.digest, row.cells(["guard", "signals"]))
 
         return seconds
 
 
-def _marks(checked: Checked, row: int) -> Line:
-    marks = checked.marks
-    return {
-        "tenant": checked.sender.tenant,
-        "monitored": marks is not None,
-        "probing": marks is not None and bool(marks.probing[row]),
-        "marked_by": None if marks is None else marks.test[row] or None,
-        "cluster": None if marks is None else int(marks.cluster[row]),
-    }
-
-
-def _marked_reading(checked: Checked, row: int) -> Tensor:
+def _marked_reading(checked: Checked, image: int) -> Tensor:
     assert checked.marks is not None
-    first = sum(checked.submission.counts[:row])
+    first = sum(checked.submission.counts[:image])
 
-    return checked.submission.readings[first + int(checked.marks.reading[row])]
+    return checked.submission.readings[first + int(checked.marks.reading[image])]

@@ -13,15 +13,13 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from io import BytesIO
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from depthguard.errors import DepthguardError, first_line
+from depthguard.guard.rows import Cells
 from depthguard.serving import log_files
-
-Line = dict[str, Any]
 
 _MOST_LINES = 50_000  # that wait for the disk
 _MOST_IMAGE_BYTES = 2**27  # likewise
@@ -49,9 +47,9 @@ class VerdictLog:
         self._line_limit = line_limit
         self._image_limit = image_limit
 
-        self._lines: deque[Line] = deque()
+        self._lines: deque[Cells] = deque()
         self._images: deque[tuple[str, np.ndarray, bool]] = deque()
-        self._signals: deque[tuple[str, Line]] = deque(maxlen=_MOST_LINES)
+        self._signals: deque[tuple[str, Cells]] = deque(maxlen=_MOST_LINES)
         self._wake = threading.Event()
         self._is_closing = False
         self._thread = threading.Thread(target=self._work, name="depthguard-log", daemon=True)
@@ -83,7 +81,7 @@ class VerdictLog:
         self._wake.set()
         self._thread.join(_CLOSING_SECONDS)
 
-    def add_line(self, line: Line) -> None:
+    def add_line(self, line: Cells) -> None:
         if len(self._lines) >= _MOST_LINES:
             self.dropped["lines"] += 1
             return
@@ -100,7 +98,7 @@ class VerdictLog:
         self._images.append((digest, image, may_be_png))
         self._notify()
 
-    def add_signals(self, digest: str, record: Line) -> None:
+    def add_signals(self, digest: str, record: Cells) -> None:
         self._signals.append((digest, record))
         self._notify()
 

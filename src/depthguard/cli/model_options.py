@@ -1,0 +1,237 @@
+"""The flags that name the model, its witness and its stand-in. Each group becomes a Description."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from depthguard import specs
+from depthguard.errors import DepthguardError, warn
+
+if TYPE_CHECKING:
+    from depthguard.guard.guard import Guard
+    from depthguard.models.classifier import Classifier
+    from depthguard.models.description import Description
+
+_SOURCES = {
+    "model": "file.py:factory, module:factory, zoo:NAME, timm:NAME, hf:NAME, FILE.onnx, a TorchScript file, "
+    "or http://HOST/v2/models/NAME.",
+    "witness": "A second model for the same classes, named as --model is.",
+    "stand-in": "If the model gives no gradients, a similar one for attacks.",
+}
+# A witness and a stand-in see the model's pixels, so only the model says how images are read.
+_READING = ("size", "resize", "interpolation", "preprocess", "bits")
+
+
+def _flag(metavar: str | None, text: str, default: Any = None, **limits: int) -> Any:
+    return field(default=default, metadata={"metavar": metavar, "help": text, **limits})
+
+
+@dataclass(frozen=True)
+class Flags:
+    """One model's flags, as they were typed."""
+
+    source: str | None = _flag("SOURCE", "")
+    weights: Path | None = _flag("FILE", "A safetensors or torch checkpoint.")
+    mean: str | None = _flag("R,G,B", "Subtracted from [0, 1] pixels.")
+    std: str | None = _flag("R,G,B", "Divides the pixels after that.")
+    size: str | None = _flag("PIXELS", "The model's input: a side, or HEIGHTxWIDTH.")
+    resize: str | None = _flag(
+        "HOW", "How your service gives an image that size: crop, stretch or letterbox."
+    )
+    interpolation: str | None = _flag("FILTER", "nearest, bilinear (the default), bicubic or lanczos.")
+    preprocess: str | None = _flag("SOURCE", "file.py:function, your own step from a PIL picture to pixels.")
+    bits: int | None = _flag("N", "The sensor's depth, such as 12, for 16-bit images.", min=8, max=16)
+    bgr: bool = _flag(None, "The model takes blue, green, red.", False)
+    output: str | None = _flag("KEY", "The position or key of the logits among the outputs.")
+    probabilities: bool | None = _flag(None, "What the model returns. By default it is checked.")
+    classes: Path | None = _flag("FILE", "A text file with one class name on each line.")
+
+    @property
+    def are_given(self) -> bool:
+        return self != Flags()
+
+    def description(self) -> "Description":
+        from depthguard.models.description import Description
+
+        parsed = {
+            "mean": _numbers(self.mean, "mean"),
+            "std": _numbers(self.std, "std"),
+            "size": _sides(self.size),
+            "preprocess": _function(self.preprocess),
+            "classes": _lines(self.classes),
+        }
+        return Description(**(vars(self) | parsed))
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model: Flags = Flags()
+    witness: Flags = Flags()
+    stand_in: Flags = Flags()
+    device: str = "cpu"
+
+    @property
+    def by_role(self) -> dict[str, Flags]:
+        return dict(zip(_SOURCES, (self.model, self.witness, self.stand_in), strict=True))
+
+    @property
+    def files(self) -> list[Path | None]:
+        """What these options read, for `check_output`."""
+        from depthguard.models.locations import local_file
+        from depthguard.models.model_files import files_behind
+
+        files = []
+        for flags in self.by_role.values():
+            files += [flags.weights, flags.classes]
+            for path in filter(None, map(local_file, (flags.source, flags.preprocess))):
+                files += files_behind(path)
+
+        return files
+
+    def words(self) -> list[str]:
+        """The flags that were given a value, to be typed again."""
+        words = [] if self.device == "cpu" else ["--device", self.device]
+        for role, flags in self.by_role.items():
+            for name, value in vars(flags).items():
+                if value is not None and not isinstance(value, bool):
+                    words += [f"--{_flag_name(role, name)}", str(value)]
+
+        return words
+
+    def classifier(self) -> "Classifier":
+        """The model, which carries any witness and stand-in that were named."""
+        classifier = self.model.description().load("model", self.device)
+
+        return classifier.with_witness(self.named_witness()).with_stand_in(self.named_stand_in())
+
+    def guard(self, path: Path) -> "Guard":
+        """Open a guard. What these options leave out, the guard remembers."""
+        from depthguard.guard.file.stored import StoredGuard
+        from depthguard.guard.guard import guard_of
+        from depthguard.guard.matching import restore
+        from depthguard.guard.remembered import load_same
+
+        stored = StoredGuard(path)
+        record = stored.record
+        classifier = load_same(record.model, "model", path, self.model.description(), self.device)
+
+        witness = None
+        if record.witness is not None:
+            witness = load_same(record.witness, "witness", path, self.witness.description(), self.device)
+        elif self.witness.are_given:
+            warn(f"{path} was fitted without a witness, so the witness is not used")
+
+        return guard_of(restore(stored, classifier.with_stand_in(self.named_stand_in()), witness))
+
+    def named_witness(self) -> "Classifier | None":
+        return self.witness.description().load("witness", self.device) if self.witness.are_given else None
+
+    def named_stand_in(self) -> "Classifier | None":
+        return self.stand_in.description().load("stand-in", self.device) if self.stand_in.are_given else None
+
+
+def takes_model(command: Callable[..., None]) -> Callable[..., None]:
+    """Spread a command's first parameter, a ModelOptions, into its flags."""
+    own = list(inspect.signature(command).parameters.values())[1:]
+    groups = {role: dict(_parameters(role)) for role in _SOURCES}
+    device = _parameter(
+        "device", str, "cpu", typer.Option(metavar="NAME", help="cpu, cuda, cuda:1 and so on.")
+    )
+    parameters = [*own, device, *(parameter for group in groups.values() for parameter in group.values())]
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        model, witness, stand_in = (
+            Flags(**{name: arguments.pop(parameter.name) for name, parameter in group.items()})
+            for group in groups.values()
+        )
+        command(ModelOptions(model, witness, stand_in, arguments.pop("device")), **arguments)
+
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
+
+
+def _parameters(role: str) -> Iterator[tuple[str, inspect.Parameter]]:
+    """Under the name of its field of Flags."""
+    for flag in fields(Flags):
+        if role != "model" and flag.name in _READING:
+            continue
+
+        settings = dict(flag.metadata)
+        if flag.name == "source":
+            settings["help"] = _SOURCES[role]
+        elif role != "model":
+            settings["help"] = f"As --{flag.name}, for the {role}."
+
+        name = _flag_name(role, flag.name)
+        opposite = f"/--{_flag_name(role, 'logits')}" if flag.name == "probabilities" else ""
+        option = typer.Option(f"--{name}{opposite}", **settings)
+
+        yield flag.name, _parameter(name.replace("-", "_"), flag.type, flag.default, option)
+
+
+def _parameter(name: str, kind: Any, default: Any, option: Any) -> inspect.Parameter:
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
+    )
+
+
+def _flag_name(role: str, name: str) -> str:
+    if name == "source":
+        return role
+
+    return name if role == "model" else f"{role}-{name}"
+
+
+def _numbers(text: str | None, name: str) -> tuple[float, ...] | None:
+    from depthguard.models.preprocessing import channel_values
+
+    if text is None:
+        return None
+
+    values: list[Any] = text.strip("()[] ").replace(",", " ").split()
+    with suppress(ValueError, ZeroDivisionError):  # what stays text is refused below
+        values = [specs.number(word) for word in values]
+
+    return channel_values(values, name)
+
+
+def _sides(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+
+    words = re.split(r"\s*[x×,]\s*", text.strip().lower())
+    if len(words) > 2 or not all(word.isdecimal() and int(word) > 0 for word in words):
+        raise DepthguardError(f"--size {text}: give a side such as 224, or HEIGHTxWIDTH such as 224x320")
+
+    return int(words[0]), int(words[-1])
+
+
+def _function(source: str | None) -> Any:
+    from depthguard.models.named_code import named_in_code
+
+    if source is None:
+        return None
+
+    with named_in_code(source.strip(), "preprocess", "file.py:function or package.module:function") as found:
+        return found
+
+
+def _lines(path: Path | None) -> list[str] | None:
+    if path is None:
+        return None
+
+    try:
+        lines = path.read_text("utf-8-sig").splitlines()
+    except UnicodeDecodeError as error:
+        raise DepthguardError(f"{path} is not UTF-8 text: save it as UTF-8") from error
+
+    return [line.strip() for line in lines if line.strip()]
