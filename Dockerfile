@@ -1,4 +1,4 @@
-# `depthguard serve` on the CPU. docs/operating.md says how to run it.
+# `depthguard serve` on the CPU. docs/deploying.md says how to run it.
 FROM python:3.11-slim
 
 COPY pyproject.toml constraints.txt README.md LICENSE /source/

@@ -1,4 +1,4 @@
-# Prometheus rules for `depthguard serve`. docs/operating.md says what to do about each.
+# Prometheus rules for `depthguard serve`. docs/deploying.md says what to do about each.
 groups:
   - name: depthguard
     rules:

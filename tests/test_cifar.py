@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 from sklearn.metrics import roc_auc_score
 
 import depthguard as dg
@@ -12,12 +13,13 @@ import depthguard as dg
 PGD = "pgd:eps=8/255,steps=10"
 
 
-def test_fit_save_and_scan(resnet20, cifar10, data_folder, tmp_path):
+@pytest.mark.parametrize("detector", ["fusion:effort=quick", "hamper:halfspaces=2000"])
+def test_fit_save_and_scan(detector, resnet20, cifar10, data_folder, tmp_path):
     x, y = cifar10
     with np.load(data_folder / "cifar10/train.npz") as train:
         reference = train["x"][:400], train["y"][:400]
-    known = dg.attack(resnet20, (x[:100], y[:100]), PGD)
-    guard = dg.Guard(resnet20, "hamper:halfspaces=2000").fit((x[:500], y[:500]), reference, adversarial=known)
+    known = None if detector.startswith("fusion") else dg.attack(resnet20, (x[:100], y[:100]), PGD)
+    guard = dg.Guard(resnet20, detector).fit((x[:500], y[:500]), reference, adversarial=known)
     guard.save(tmp_path / "guard.safetensors")
     assert guard.describe()["model"]["accuracy"] > 0.85
 

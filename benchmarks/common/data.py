@@ -74,7 +74,7 @@ def find(name: str) -> Path:
         if (folder / name).exists():
             return folder / name
 
-    raise dg.DepthguardError(f"{DATA / name} is missing: docs/benchmarks.md says how to make it")
+    raise dg.DepthguardError(f"{DATA / name} is missing: docs/architecture.md says how to make it")
 
 
 def rows(pair: Pair, which: slice | np.ndarray) -> Pair:

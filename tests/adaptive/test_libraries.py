@@ -16,7 +16,7 @@ art = pytest.importorskip("art.attacks.evasion")
 estimators = pytest.importorskip("art.estimators.classification")
 autoattack = pytest.importorskip("pyautoattack")
 
-PAGE = (Path(__file__).parents[2] / "docs/other-attacks.md").read_text("utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/evaluation.md").read_text("utf-8").partition("## Other people")[2]
 SETUP, *EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 EPS = 20 / 255
 

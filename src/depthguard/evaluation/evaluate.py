@@ -75,7 +75,7 @@ def evaluate(
         command: What the results name as their command. By default, this call's options.
 
     Returns:
-        What results.json holds, as a plain dict. docs/evaluation.md lists its keys.
+        What results.json holds, as a plain dict. docs/formats.md lists its keys.
 
     Example:
         >>> results = dg.evaluate({"mine": guard}, (x_test, y_test), suite="broad", out="report")
