@@ -110,7 +110,7 @@ def lenet_weights(all_digits, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def lenet(lenet_weights):
-    return dg.load_classifier("zoo:lenet5", lenet_weights, resize="crop")
+    return dg.load_classifier("zoo:lenet5", lenet_weights)
 
 
 @pytest.fixture(scope="session")
@@ -124,6 +124,12 @@ def digit_guard_file(digit_guard, tmp_path_factory):
     path = tmp_path_factory.mktemp("guard") / "guard.safetensors"
     digit_guard.save(path)
     return path
+
+
+@pytest.fixture(scope="session")
+def cropping_guard(digit_guard_file, lenet_weights):
+    """`digit_guard`, for files of any size."""
+    return dg.Guard.load(digit_guard_file, dg.load_classifier("zoo:lenet5", lenet_weights, resize="crop"))
 
 
 @pytest.fixture

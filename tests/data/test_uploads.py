@@ -50,18 +50,18 @@ class Socket(io.RawIOBase):
         return self.rest.read(7)
 
 
-def test_every_form_of_an_upload_gets_the_verdict_of_its_file(digit_guard, pictures, tmp_path):
+def test_every_form_of_an_upload_gets_the_verdict_of_its_file(cropping_guard, pictures, tmp_path):
     content = encoded(pictures[0].resize((60, 40)), "JPEG")
     (tmp_path / "a.jpg").write_bytes(content)
-    expected = digit_guard.check(tmp_path / "a.jpg").score[0]
+    expected = cropping_guard.check(tmp_path / "a.jpg").score[0]
 
     with (tmp_path / "a.jpg").open("rb") as file, tempfile.SpooledTemporaryFile() as spooled:
         spooled.write(content)
         forms = [content, bytearray(content), memoryview(content), io.BytesIO(content), file, spooled]
 
-        assert [digit_guard.check(form).score[0] for form in [*forms, Socket(content)]] == [expected] * 7
-        assert digit_guard.check(forms).score == pytest.approx([expected] * 6, abs=1e-4)
-        assert len(digit_guard.check((content, file))) == 2
+        assert [cropping_guard.check(form).score[0] for form in [*forms, Socket(content)]] == [expected] * 7
+        assert cropping_guard.check(forms).score == pytest.approx([expected] * 6, abs=1e-4)
+        assert len(cropping_guard.check((content, file))) == 2
         assert (file.tell(), spooled.tell()) == (0, len(content))
 
 

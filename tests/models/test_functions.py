@@ -155,8 +155,8 @@ def test_a_stand_in_serves_the_training_attacks_and_never_the_scores(lenet, simi
     assert np.array_equal(alone.check(digits[0][:9]).score, guard.check(digits[0][:9]).score)
 
 
-def test_without_one_the_fit_says_how_much_weaker_the_guard_is(lenet, digits):
-    with pytest.warns(dg.DepthguardWarning, match=r"much weaker.*\d+%.*--stand-in"):
+def test_without_one_the_fit_says_that_the_guard_is_weaker(lenet, digits):
+    with pytest.warns(dg.DepthguardWarning, match=r"much weaker.*--stand-in"):
         guard = dg.Guard(dg.Classifier(as_function(lenet.model)), FUSION).fit(digits[0][:120])
 
     assert "iterated" not in fitted(guard).detector.trained_families()
@@ -179,7 +179,7 @@ def test_an_evaluation_says_what_it_could_not_run_and_keeps_stand_ins_apart(lene
     for stand_in in (similar, lenet):
         attacks, titles = evaluate(stand_in)
         assert len(attacks) == 2 and "Gradients came from a stand-in" in titles
-    assert len(list(tmp_path.glob("cache/fgsm-*.npz"))) == 2
+    assert len(list(tmp_path.glob("cache/fgsm-*.safetensors"))) == 2
 
 
 def test_a_stand_in_for_another_task_is_refused(lenet, digits):

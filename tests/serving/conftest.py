@@ -45,6 +45,12 @@ def client(digit_guard):
         yield client
 
 
+@pytest.fixture(scope="session")
+def cropping_client(cropping_guard):
+    with serving(cropping_guard) as client:
+        yield client
+
+
 @pytest.fixture
 def serve():
     """For a test that looks at what a server leaves behind."""

@@ -24,6 +24,11 @@ def png(images):
     return encoded(Image.fromarray(images[0, :, :, 0]))
 
 
+@pytest.fixture
+def client(cropping_client):
+    return cropping_client
+
+
 def test_uploads_get_the_rows_of_a_scan(client, cli, digit_guard_file, images, tmp_path):
     pictures = [Image.fromarray(x[:, :, 0]) for x in images[:4]]
     turned = Image.Exif()
@@ -36,7 +41,8 @@ def test_uploads_get_the_rows_of_a_scan(client, cli, digit_guard_file, images, t
     }
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
-    cli("scan", digit_guard_file, *(tmp_path / name for name in files), "--out", tmp_path / "rows.csv")
+    paths = [tmp_path / name for name in files]
+    cli("scan", digit_guard_file, *paths, "--resize", "crop", "--out", tmp_path / "rows.csv")
     rows = csv.DictReader((tmp_path / "rows.csv").read_text("utf-8-sig").splitlines())
     results = client.post("/check", files=[("file", item) for item in files.items()]).json()["results"]
     assert [result["input"] for result in results] == list(files)
