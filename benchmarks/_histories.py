@@ -6,7 +6,7 @@ import torch
 import depthguard as dg
 from depthguard.monitor.basis import Basis
 from depthguard.monitor.history import History
-from depthguard.monitor.settings import Settings
+from depthguard.monitor.settings import MonitorSettings
 from depthguard.monitor.signatures import Signatures
 
 
@@ -15,7 +15,7 @@ def random_signatures(like: Signatures, count: int, random: np.random.Generator)
     return Signatures(bits, random.integers(0, 2**63, count))
 
 
-def full_history(guard: dg.Guard, settings: Settings) -> History:
+def full_history(guard: dg.Guard, settings: MonitorSettings) -> History:
     """Each query is unlike the others, and has a client of its own."""
     history = History(Basis.of(guard), settings)
     like = history.signer.sign(torch.zeros(1, 3, 32, 32))

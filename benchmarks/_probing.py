@@ -25,7 +25,7 @@ from depthguard.evaluation.evasion.study import choose_targets
 from depthguard.evaluation.suites import query_budget
 from depthguard.monitor.basis import Basis
 from depthguard.monitor.history import History
-from depthguard.monitor.settings import Settings
+from depthguard.monitor.settings import MonitorSettings
 from depthguard.numerics.noise import Noise, image_ids
 from depthguard.numerics.norms import to_8_bit
 
@@ -105,7 +105,7 @@ def scene_of(source: Source) -> Scene:
 
 
 def new_watch(defence: str, basis: Basis) -> Watch:
-    return watch_of(Blacklight(basis) if defence == "blacklight" else History(basis, Settings()))
+    return watch_of(Blacklight(basis) if defence == "blacklight" else History(basis, MonitorSettings()))
 
 
 @cache

@@ -30,7 +30,7 @@ import depthguard as dg
 from benchmarks import common
 from benchmarks._abuses import ABUSES, abused
 from benchmarks._histories import full_history
-from depthguard.monitor.settings import Settings as MonitorSettings
+from depthguard.monitor.settings import MonitorSettings
 from depthguard.serving.settings import TOKEN_VARIABLE
 
 ROUND_SECONDS = 6

@@ -27,7 +27,7 @@ from depthguard.guard.likeness import measure_likeness
 from depthguard.monitor.basis import Basis
 from depthguard.monitor.history import History
 from depthguard.monitor.monitor import monitor_of
-from depthguard.monitor.settings import Settings
+from depthguard.monitor.settings import MonitorSettings
 from depthguard.monitor.signatures import Signatures
 
 PARTS = ["honest", "photos", "filling", "cost", "flood", "alike"]
@@ -79,7 +79,7 @@ def share(probing: np.ndarray) -> str:
 
 def stream_row(guard: dg.Guard, pictures: list[Image.Image], order: np.ndarray) -> Row:
     """Ours, Blacklight, and Blacklight if exact repeats are answered from a cache."""
-    ours = History(Basis.of(guard), Settings())
+    ours = History(Basis.of(guard), MonitorSettings())
     blacklight = Blacklight(Basis.of(guard))
 
     parts: dict[Any, list[Signatures]] = {ours: [], blacklight: []}
@@ -112,7 +112,7 @@ def honest(detector: str, length: int, device: str) -> list[Row]:
     }
 
     for name, clients in senders.items():
-        history = History(Basis.of(guard), Settings())
+        history = History(Basis.of(guard), MonitorSettings())
         marks = history.observe(signed(history, x)[order], verdicts.p_value[order], clients.tolist())
         rows.append([f"CIFAR-10, {name}", share(marks.probing), None, None])
 
@@ -150,7 +150,7 @@ def filling(capacity: int) -> list[Row]:
     rows = []
     for label, (name, pixels) in streams.items():
         pixels = pixels[-capacity:]
-        history = History(holdout_basis(name), Settings())
+        history = History(holdout_basis(name), MonitorSettings())
         probing = [marked(history, _streams.as_floats(part)) for part in np.array_split(pixels, 100)]
         quarters = np.array_split(np.concatenate(probing), 4)
         rows.append([label, len(pixels), *map(share, quarters), f"{history.threshold.at(len(pixels)):.2f}"])
@@ -163,7 +163,7 @@ def cost(detector: str, capacity: int, count: int, device: str) -> list[Row]:
     guard = cifar_guard(detector, device)
     pixels = _streams.unseen("cifar10")[:count]
 
-    history = full_history(guard, Settings(capacity=capacity))
+    history = full_history(guard, MonitorSettings(capacity=capacity))
     monitor = monitor_of(guard, history)
 
     rows = []
@@ -201,7 +201,7 @@ def flood(capacity: int, sender: str, copies: int) -> Row:
     ``copies`` of each of the flood's images are near-duplicates. The figures are multiples of the capacity.
     """
     random = np.random.default_rng(0)
-    history = History(holdout_basis("cifar10"), Settings(capacity=capacity))
+    history = History(holdout_basis("cifar10"), MonitorSettings(capacity=capacity))
     like = signed(history, torch.zeros(1, 3, 32, 32))
 
     def variants(n_images: int, n_each: int) -> Signatures:
@@ -247,9 +247,13 @@ def alike(name: str, count: int) -> Row:
 
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
-        adapted = History(basis_of(clean), Settings())
+        adapted = History(basis_of(clean), MonitorSettings())
 
-    row = [name, share(marked(History(ordinary, Settings()), traffic)), share(marked(adapted, traffic))]
+    row = [
+        name,
+        share(marked(History(ordinary, MonitorSettings()), traffic)),
+        share(marked(adapted, traffic)),
+    ]
 
     caught = []
     for target in targets:

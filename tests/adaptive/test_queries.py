@@ -18,7 +18,7 @@ from depthguard.adaptive.queries.sender import Conduct, Sender
 from depthguard.evaluation.evasion.probing import watch_of
 from depthguard.monitor.basis import Basis
 from depthguard.monitor.history import History
-from depthguard.monitor.settings import Settings
+from depthguard.monitor.settings import MonitorSettings
 from depthguard.numerics.noise import generator
 
 EPS = 12 / 255
@@ -165,7 +165,7 @@ def test_oars_beats_a_blacklight_that_refuses(resnet20, cifar10, search, least):
 def test_a_rehearsal_finds_a_warp_that_the_real_monitor_does_not_follow(cifar10):
     x = torch.from_numpy(cifar10[0][:4]).permute(0, 3, 1, 2) / 255
     basis = Basis(key=1, likeness=np.full(1000, 0.19, np.float32), calibration_sizes=(600,))
-    chosen = mildest_disguises(lambda: watch_of(History(basis, Settings())), x, 8 / 255, seed=0)
+    chosen = mildest_disguises(lambda: watch_of(History(basis, MonitorSettings())), x, 8 / 255, seed=0)
 
     assert not any(disguise.noise or disguise.brightness for disguise in chosen)
 

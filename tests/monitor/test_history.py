@@ -10,7 +10,7 @@ import depthguard as dg
 from depthguard.monitor import file
 from depthguard.monitor.basis import Basis
 from depthguard.monitor.history import History
-from depthguard.monitor.settings import Settings
+from depthguard.monitor.settings import MonitorSettings
 from depthguard.monitor.signatures import Signatures
 from depthguard.numerics.phases import WORDS
 
@@ -37,7 +37,7 @@ def remembers(history, signatures, marks, tenant=None):
 
 @pytest.fixture
 def history():
-    return History(BASIS, Settings(capacity=1000, lifetime=100))
+    return History(BASIS, MonitorSettings(capacity=1000, lifetime=100))
 
 
 def test_a_batch_a_restart_and_single_images_agree_while_the_history_overflows(tmp_path):
@@ -48,7 +48,7 @@ def test_a_batch_a_restart_and_single_images_agree_while_the_history_overflows(t
     p_values = np.where(clients == 0, ODD, np.random.rand(len(stream)))
     tenants = np.random.choice(["a", "b"], len(stream), p=[0.9, 0.1])
 
-    settings = Settings(capacity=400)
+    settings = MonitorSettings(capacity=400)
     whole = History(BASIS, settings).observe(stream, p_values, clients, 0, tenants)
     assert set(whole.test) == {"", "links", "client"}
 
@@ -164,7 +164,7 @@ def test_a_file_that_is_not_a_whole_history_is_refused_in_one_line(history, digi
         if damaged is not None:
             path.write_bytes(damaged)
         with pytest.raises(dg.DepthguardError, match=cause) as refusal:
-            History.load(path, BASIS, Settings())
+            History.load(path, BASIS, MonitorSettings())
         assert "\n" not in str(refusal.value)
 
 
@@ -179,4 +179,4 @@ def test_an_empty_history_is_saved_privately_and_loads(history, tmp_path):
     history.save(tmp_path / "history")
 
     assert (tmp_path / "history").stat().st_mode & 0o077 == 0
-    assert History.load(tmp_path / "history", BASIS, Settings()).counts() == history.counts()
+    assert History.load(tmp_path / "history", BASIS, MonitorSettings()).counts() == history.counts()

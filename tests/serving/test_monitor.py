@@ -19,7 +19,7 @@ import depthguard as dg
 from depthguard.monitor.basis import Basis
 from depthguard.serving import log_files
 from depthguard.serving.monitoring import store
-from depthguard.serving.monitoring.store import LocalStore, Queries
+from depthguard.serving.monitoring.store import LocalStore, QueryBatch
 from depthguard.serving.senders import sender_of
 from depthguard.serving.settings import Settings
 from tests.serving.test_log import MARKUP, eventually, lines_in
@@ -214,7 +214,7 @@ def test_a_store_keeps_its_marks_under_new_limits(digit_guard, probes):
     def last_mark(x):
         nobody = [None] * len(x)
         readings = torch.from_numpy(x).permute(0, 3, 1, 2) / 255
-        return kept.observe(readings, Queries([1] * len(x), np.ones(len(x)), nobody, nobody)).probing[-1]
+        return kept.observe(readings, QueryBatch([1] * len(x), np.ones(len(x)), nobody, nobody)).probing[-1]
 
     kept = LocalStore(Settings(monitor=True, history_size=100))
     kept.open(Basis.of(digit_guard))

@@ -25,7 +25,7 @@ _MOST_TITLE_LINES = 50
 
 
 @dataclass(frozen=True)
-class Entry:
+class ListedFile:
     line: int
     path: Path
     label: str | None  # None if the table has no such column
@@ -62,8 +62,8 @@ def list_table(table: Path, *, labelled: bool) -> Part:
     return Part(paths, _labels(entries, table))
 
 
-def _labels(entries: Sequence[Entry], table: Path) -> TextLabels:
-    first_entries: dict[Path, Entry] = {}
+def _labels(entries: Sequence[ListedFile], table: Path) -> TextLabels:
+    first_entries: dict[Path, ListedFile] = {}
     for entry in entries:
         if not entry.label:
             raise DepthguardError(f"{table}, line {entry.line} has no label: fill it in or delete the row")
@@ -81,7 +81,7 @@ def _labels(entries: Sequence[Entry], table: Path) -> TextLabels:
     return TextLabels([str(entry.label) for entry in entries], places)
 
 
-def read_table(table: Path, extra: str | None = None) -> Iterator[Entry]:
+def read_table(table: Path, extra: str | None = None) -> Iterator[ListedFile]:
     """The rows under the header. File names are relative to the table's folder."""
     try:
         _refuse_spreadsheet(table)
@@ -125,7 +125,7 @@ def _find_header(file: TextIO, table: Path) -> _Header:
     return header
 
 
-def _entries(file: TextIO, header: _Header, table: Path, extra: str | None) -> Iterator[Entry]:
+def _entries(file: TextIO, header: _Header, table: Path, extra: str | None) -> Iterator[ListedFile]:
     file_column = _column(header, _FILE_HEADINGS, table)
     label_column = _column(header, _LABEL_HEADINGS, table)
     assert file_column is not None
@@ -155,7 +155,7 @@ def _entries(file: TextIO, header: _Header, table: Path, extra: str | None) -> I
         label = None if label_column is None else cells[label_column]
         extra_cell = None if extra_column is None else cells[extra_column]
 
-        yield Entry(line, _locate(table.parent, name), label, extra_cell)
+        yield ListedFile(line, _locate(table.parent, name), label, extra_cell)
 
 
 def _locate(folder: Path, name: str) -> Path:

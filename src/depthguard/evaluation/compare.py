@@ -17,7 +17,7 @@ from depthguard.evaluation.output import finish
 from depthguard.evaluation.settings import (
     USUAL_RATES,
     Folder,
-    Settings,
+    RunSettings,
     cache_folder,
     call_text,
     check_limit,
@@ -100,7 +100,7 @@ def compare(
         "adaptive": adaptive,
     }
     call = {"detectors": names, **options, "fpr": rates, "max_fitting": max_fitting}
-    settings = Settings(
+    settings = RunSettings(
         **options,
         rates=rates if len(rates) > 1 else USUAL_RATES,
         report=report,

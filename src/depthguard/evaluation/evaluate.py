@@ -15,7 +15,7 @@ from depthguard.evaluation.output import finish
 from depthguard.evaluation.settings import (
     USUAL_RATES,
     Folder,
-    Settings,
+    RunSettings,
     cache_folder,
     call_text,
     distinct_name,
@@ -93,7 +93,7 @@ def evaluate(
         "adaptive": adaptive,
     }
     limits = {"min_caught": min_caught, "max_false_alarms": max_false_alarms}
-    settings = Settings(
+    settings = RunSettings(
         **options,
         rates=rates or USUAL_RATES,
         report=report,

@@ -19,7 +19,7 @@ from depthguard.evaluation.attack_runs import AttackRun
 from depthguard.evaluation.cache import AttackCache
 from depthguard.evaluation.findings import Finding
 from depthguard.evaluation.schema import AttackFacts
-from depthguard.evaluation.settings import Settings, distinct_name
+from depthguard.evaluation.settings import RunSettings, distinct_name
 from depthguard.evaluation.suites import SUITES, Planned, norm_name, plan
 from depthguard.models.classifier import Classifier, input_gradient
 from depthguard.models.gradients import NoGradients
@@ -35,7 +35,7 @@ class EvaluationSet:
     """Made by ``prepare``. It notes the facts and findings of each attack as it runs."""
 
     classifier: Classifier
-    settings: Settings
+    settings: RunSettings
     suite: str
     cache: AttackCache
     known: Tensor  # the images that fitted or calibrated a guard, which cannot test it
@@ -129,7 +129,7 @@ class EvaluationSet:
         return dict(zip(("L1", "L2", "L∞"), medians, strict=True))
 
 
-def prepare(classifier: Classifier, data: Any, known: Tensor, settings: Settings) -> EvaluationSet:
+def prepare(classifier: Classifier, data: Any, known: Tensor, settings: RunSettings) -> EvaluationSet:
     """Choose the test images and plan the attacks. ``known`` identifies images that a guard has seen."""
     # Shuffled, so that a limit does not take one class of a sorted folder.
     given = shuffled(with_ids(open_images(data, classifier)), settings.seed)

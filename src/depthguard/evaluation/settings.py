@@ -21,7 +21,7 @@ USUAL_RATES = (0.05, 0.01, 0.005, 0.001)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class RunSettings:
     suite: str | None  # None leaves the choice to the images
     attacks: Sequence[str]
     rates: Sequence[float]  # the false-alarm rates to report at

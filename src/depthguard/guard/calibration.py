@@ -20,7 +20,7 @@ _UNEVEN = 3  # times the promised rate
 
 
 @dataclass(frozen=True)
-class Group:
+class ClassGroup:
     """The calibration scores that a new image of some class is compared with."""
 
     scores: np.ndarray  # sorted
@@ -64,9 +64,9 @@ class Calibration:
 
         return thresholds
 
-    def group(self, label: int) -> Group:
+    def group(self, label: int) -> ClassGroup:
         if self.labels is None:
-            return Group(self.scores, True, 1 / (len(self.scores) + 1))
+            return ClassGroup(self.scores, True, 1 / (len(self.scores) + 1))
 
         sizes = np.bincount(self.labels, minlength=self.n_classes)
         sizes[label] += 1
@@ -76,7 +76,7 @@ class Calibration:
         lowest_rate = 1 / int(group_sizes[group_sizes > 0].min())
 
         members = pooled[self.labels] if pooled[label] else self.labels == label
-        return Group(self.scores[members], bool(pooled[label]), lowest_rate)
+        return ClassGroup(self.scores[members], bool(pooled[label]), lowest_rate)
 
 
 def _pooled_classes(sizes: np.ndarray, smallest: int) -> np.ndarray:

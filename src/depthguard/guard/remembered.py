@@ -12,7 +12,7 @@ from depthguard.models.fingerprint import has_fingerprint
 from depthguard.models.hub_resizing import Library
 from depthguard.models.locations import kind_of, possible_sources
 from depthguard.models.picture_functions import OwnFunction
-from depthguard.models.resizing import Window
+from depthguard.models.resizing import CentralWindow
 from depthguard.models.sources import build
 
 _CODE = {"factory": "Python code", "file": "TorchScript code", "address": "behind an address"}
@@ -55,7 +55,7 @@ def load_like(
 
         # A window only came near what the library does.
         library = classifier.preprocessing.resize
-        if isinstance(fitted.resize, Window) and isinstance(library, Library):
+        if isinstance(fitted.resize, CentralWindow) and isinstance(library, Library):
             fitted = replace(fitted, resize=library.at_size(fitted.shape[1:]))
 
         # New weights have yet to show that their outputs are logits.

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from depthguard.errors import DepthguardError, import_extra
-from depthguard.models.picture_functions import Measured, PictureFunction, common_size
+from depthguard.models.picture_functions import MeasuredFunction, PictureFunction, common_size
 from depthguard.models.resizing import Interpolation, Resize, Size, nearest_built_in, resampling
 
 _SIZE_SETTINGS = ("size", "crop_size", "pad_size")
@@ -29,8 +29,8 @@ class Library(Resize):
         return self.measured(picture)
 
     @cached_property
-    def measured(self) -> Measured:
-        return Measured.of(self._function(), self.mode)
+    def measured(self) -> MeasuredFunction:
+        return MeasuredFunction.of(self._function(), self.mode)
 
     @property
     def size(self) -> Size | None:
@@ -68,7 +68,7 @@ class HfProcessor(Library):
         if self.mode != "RGB":
             return False
 
-        red = Measured.of(self._process)(Image.new("RGB", (64, 64), "red"))
+        red = MeasuredFunction.of(self._process)(Image.new("RGB", (64, 64), "red"))
         return bool(red.mean((1, 2)).argmax() == 2)
 
     def at_size(self, size: Size) -> Self:

@@ -35,7 +35,7 @@ _one_at_a_time = threading.RLock()
 
 
 @dataclass(frozen=True)
-class Measured:
+class MeasuredFunction:
     """A function, and what it makes of black and of white in each channel."""
 
     function: PictureFunction
@@ -95,7 +95,7 @@ class OwnFunction(Resize):
 
     name: str
     probes: list[Tensor]  # uint8
-    measured: Measured | None = field(default=None, repr=False, compare=False)
+    measured: MeasuredFunction | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def of(cls, function: Any) -> Self:
@@ -105,7 +105,7 @@ class OwnFunction(Resize):
         name = getattr(function, "__name__", type(function).__name__)
         try:
             with torch.random.fork_rng(devices=[]):
-                measured = Measured.of(partial(_call_safely, function))
+                measured = MeasuredFunction.of(partial(_call_safely, function))
                 probes, *repeats = (_levels(measured.probed()) for _ in range(8))
         except DepthguardError as error:
             raise DepthguardError(f"cannot use {name} as the preprocessing: {error}") from error

@@ -18,11 +18,11 @@ from depthguard.errors import DepthguardError
 from depthguard.models.picture_functions import OwnFunction, probe_picture
 from depthguard.models.resizing import (
     BuiltIn,
+    CentralWindow,
     Interpolation,
     Mode,
     Resize,
     Size,
-    Window,
     as_picture,
     as_pixels,
 )
@@ -181,7 +181,7 @@ class Preprocessing:
         if size != (height, width):
             if self.resize is None:
                 raise DepthguardError(f"{wrong_size}, or {HOW_TO_RESIZE}")
-            if isinstance(self.resize, Window) and not self.resize.takes_arrays:
+            if isinstance(self.resize, CentralWindow) and not self.resize.takes_arrays:
                 raise DepthguardError(wrong_size)
 
         return (channels, *size)

@@ -70,7 +70,7 @@ class BuiltIn(Resize):
         rows, columns = size
         height, width = self._scaled(picture.height, picture.width, size)
         if height * width > _MOST_OVERHANG * rows * columns:
-            return Window(1.0, self.interpolation)(picture, size)
+            return CentralWindow(1.0, self.interpolation)(picture, size)
 
         scaled = picture.resize((width, height), resampling(self.interpolation))
 
@@ -103,7 +103,7 @@ class BuiltIn(Resize):
 
 
 @dataclass(frozen=True)
-class Window(Resize):
+class CentralWindow(Resize):
     """A central window, resized in one step. Guard files 1 and 2 hold this, and so keep their verdicts."""
 
     share: float | None  # of the shorter side. None stretches the whole picture

@@ -131,7 +131,7 @@ def _resnet18(state: State) -> nn.Module:
 
 
 @dataclass(frozen=True)
-class Entry:
+class Architecture:
     """How to build a network for a checkpoint, and the input that it takes."""
 
     build: Callable[[State], nn.Module]
@@ -139,12 +139,12 @@ class Entry:
 
 
 ZOO = {
-    "lenet5": Entry(lambda state: LeNet5(_n_classes(state)), (1, 28, 28)),
-    "convnet": Entry(lambda state: ConvNet(_n_classes(state)), (3, 32, 32)),
-    "resnet18": Entry(_resnet18, (3, 32, 32)),
-    "resnet20": Entry(partial(_resnet, 3), (3, 32, 32)),
-    "resnet32": Entry(partial(_resnet, 5), (3, 32, 32)),
-    "resnet44": Entry(partial(_resnet, 7), (3, 32, 32)),
-    "resnet56": Entry(partial(_resnet, 9), (3, 32, 32)),
-    "resnet110": Entry(partial(_resnet, 18), (3, 32, 32)),
+    "lenet5": Architecture(lambda state: LeNet5(_n_classes(state)), (1, 28, 28)),
+    "convnet": Architecture(lambda state: ConvNet(_n_classes(state)), (3, 32, 32)),
+    "resnet18": Architecture(_resnet18, (3, 32, 32)),
+    "resnet20": Architecture(partial(_resnet, 3), (3, 32, 32)),
+    "resnet32": Architecture(partial(_resnet, 5), (3, 32, 32)),
+    "resnet44": Architecture(partial(_resnet, 7), (3, 32, 32)),
+    "resnet56": Architecture(partial(_resnet, 9), (3, 32, 32)),
+    "resnet110": Architecture(partial(_resnet, 18), (3, 32, 32)),
 }

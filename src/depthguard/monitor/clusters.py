@@ -22,7 +22,7 @@ _ID_BITS = 53  # which JSON and spreadsheets hold exactly
 
 
 @dataclass(frozen=True)
-class Query:
+class Arrival:
     """``tenant`` and ``client`` are keyed hashes."""
 
     serial: int
@@ -39,7 +39,7 @@ class Placing:
     is_novel: bool = False  # like nothing before it
 
 
-def place(search: Search, row: int, query: Query, digest: int, threshold: Threshold) -> Placing:
+def place(search: Search, row: int, query: Arrival, digest: int, threshold: Threshold) -> Placing:
     """Put one reading in its cluster, and remember it unless it is a repeat. It needs room for two."""
     queries = search.queries
     bits = search.bits[row]
@@ -91,7 +91,7 @@ def _merge(queries: Queries, linked: np.ndarray) -> int:
     return cluster
 
 
-def _mark_if_probing(queries: Queries, cluster: int, query: Query) -> bool:
+def _mark_if_probing(queries: Queries, cluster: int, query: Arrival) -> bool:
     members = queries["cluster"] == cluster
 
     if not (queries["marked"] & members).any():

@@ -13,13 +13,13 @@ from depthguard.atomic import replacing
 from depthguard.monitor import file
 from depthguard.monitor.basis import Basis
 from depthguard.monitor.clients import Clients
-from depthguard.monitor.clusters import Placing, Query, is_prober, place
+from depthguard.monitor.clusters import Arrival, Placing, is_prober, place
 from depthguard.monitor.eviction import survivors
 from depthguard.monitor.evidence import Bets
 from depthguard.monitor.marks import CLIENT, LINKS, Marks
 from depthguard.monitor.queries import Queries
 from depthguard.monitor.search import Search
-from depthguard.monitor.settings import Settings
+from depthguard.monitor.settings import MonitorSettings
 from depthguard.monitor.signatures import Signatures, Signer
 from depthguard.monitor.threshold import Threshold, warn_of_limits
 from depthguard.numerics.noise import derive_key
@@ -35,7 +35,7 @@ _SWEEP = 1 / 32
 class History:
     """It is not thread-safe. It can be copied and pickled, and so can all that goes in and comes out."""
 
-    def __init__(self, basis: Basis, settings: Settings) -> None:
+    def __init__(self, basis: Basis, settings: MonitorSettings) -> None:
         self.settings = settings
         self.signer = Signer(basis.key)
 
@@ -118,7 +118,7 @@ class History:
             draft.write(self.to_bytes())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], basis: Basis, settings: Settings) -> Self:
+    def load(cls, path: str | os.PathLike[str], basis: Basis, settings: MonitorSettings) -> Self:
         history = cls(basis, settings)
         history.restore(path)
 
@@ -148,14 +148,14 @@ class History:
             "marked_clients": self._clients.mark_arrays(),
         }
 
-    def _query(self, tenant: Id, client: Id, now: float) -> Query:
+    def _query(self, tenant: Id, client: Id, now: float) -> Arrival:
         """Queries without a client count as one sender's, when room is shared out."""
         self._serial += 1
         tenant_hash = derive_key(self.signer.key, _text(tenant))
 
-        return Query(self._serial, tenant_hash, derive_key(tenant_hash, _text(client)), now)
+        return Arrival(self._serial, tenant_hash, derive_key(tenant_hash, _text(client)), now)
 
-    def _place(self, search: Search, row: int, query: Query, digest: int) -> Placing:
+    def _place(self, search: Search, row: int, query: Arrival, digest: int) -> Placing:
         queries = self._queries
         if len(queries) + 2 > queries.capacity:
             queries.keep(survivors(queries.arrays(), math.floor((1 - _SWEEP) * queries.capacity)))
@@ -163,7 +163,7 @@ class History:
         self._oldest = min(self._oldest, query.time)
         return place(search, row, query, digest, self.threshold)
 
-    def _test_client(self, query: Query, placings: list[Placing], p_value: float) -> bool:
+    def _test_client(self, query: Arrival, placings: list[Placing], p_value: float) -> bool:
         """Whether the client is marked, once this query has counted."""
         client = self._clients.visit(query.client, query.time)
         fresh = [placing for placing in placings if not placing.is_repeat]

@@ -16,7 +16,7 @@ from depthguard.guard.guard import Guard, check_readings, fitted
 from depthguard.guard.verdicts import Verdicts
 from depthguard.monitor.basis import Basis
 from depthguard.monitor.history import History, Id
-from depthguard.monitor.settings import Settings
+from depthguard.monitor.settings import MonitorSettings
 from depthguard.monitor.signatures import Signatures
 
 
@@ -55,9 +55,9 @@ class Monitor:
         self,
         guard: Guard,
         *,
-        false_marks: float = Settings.false_marks,
-        capacity: int = Settings.capacity,
-        lifetime: float = Settings.lifetime,
+        false_marks: float = MonitorSettings.false_marks,
+        capacity: int = MonitorSettings.capacity,
+        lifetime: float = MonitorSettings.lifetime,
     ) -> None:
         if not isinstance(guard, Guard):
             raise DepthguardError(
@@ -66,7 +66,7 @@ class Monitor:
 
         self.guard: Guard = guard
         self._fitted = fitted(guard)
-        self._history = History(Basis.of(guard), Settings(false_marks, capacity, lifetime))
+        self._history = History(Basis.of(guard), MonitorSettings(false_marks, capacity, lifetime))
         self._lock = threading.Lock()
 
     def check(
@@ -133,9 +133,9 @@ class Monitor:
         path: str | os.PathLike[str],
         guard: Guard,
         *,
-        false_marks: float = Settings.false_marks,
-        capacity: int = Settings.capacity,
-        lifetime: float = Settings.lifetime,
+        false_marks: float = MonitorSettings.false_marks,
+        capacity: int = MonitorSettings.capacity,
+        lifetime: float = MonitorSettings.lifetime,
     ) -> Self:
         """A monitor that goes on from a saved history.
 

@@ -12,7 +12,7 @@ _HIGHEST_RATE = 0.1
 
 
 @dataclass(frozen=True)
-class Settings:
+class MonitorSettings:
     false_marks: float = 0.001  # the share of honest images that may be marked
     capacity: int = 100_000  # queries remembered, over all tenants and clients
     lifetime: float = 86_400.0  # seconds for which a query is remembered

@@ -20,7 +20,7 @@ _SIGNALS_SHOWN = 3
 
 
 @dataclass(frozen=True)
-class Exhibit:
+class ShownRow:
     entry: Placed
     thumbnail: str | None  # a URI
     signals: dict[str, float]  # those that raised the score most
@@ -95,19 +95,19 @@ def _summarise(entries: Iterable[Placed | None], summary: Summary, start: float)
             summary.probes.illustrate(entry)
 
 
-def _logged_exhibits(folder: Path, entries: Sequence[Placed]) -> list[Exhibit]:
+def _logged_exhibits(folder: Path, entries: Sequence[Placed]) -> list[ShownRow]:
     exhibits = []
     for entry in entries:
         assert entry.sha256 is not None
         signals = pictures.logged_signals(folder, entry.sha256)
-        exhibits.append(Exhibit(entry, pictures.logged_thumbnail(folder, entry.sha256), _fired(signals)))
+        exhibits.append(ShownRow(entry, pictures.logged_thumbnail(folder, entry.sha256), _fired(signals)))
 
     return exhibits
 
 
-def _scanned_exhibits(scan: Path, entries: Sequence[Placed]) -> list[Exhibit]:
+def _scanned_exhibits(scan: Path, entries: Sequence[Placed]) -> list[ShownRow]:
     thumbnails = pictures.scanned_thumbnails(scan, entries)
-    return [Exhibit(entry, thumbnails.get(entry.input or ""), _fired(entry.signals)) for entry in entries]
+    return [ShownRow(entry, thumbnails.get(entry.input or ""), _fired(entry.signals)) for entry in entries]
 
 
 def _fired(signals: dict[str, float]) -> dict[str, float]:

@@ -15,12 +15,12 @@ _MOST_NAMES = 10_000
 
 
 @dataclass
-class Count:
+class FlagCount:
     images: int = 0
     flagged: int = 0
     promised: float = 0.0  # the sum of the false-alarm rates
 
-    def add(self, other: "Count") -> None:
+    def add(self, other: "FlagCount") -> None:
         self.images += other.images
         self.flagged += other.flagged
         self.promised += other.promised
@@ -40,7 +40,7 @@ class Timeline:
     def __init__(self, width: int, factors: Iterator[int]) -> None:
         self.width = width
         self._factors = factors
-        self._counts: defaultdict[int, Count] = defaultdict(Count)
+        self._counts: defaultdict[int, FlagCount] = defaultdict(FlagCount)
 
     @classmethod
     def of_seconds(cls) -> "Timeline":
@@ -51,7 +51,7 @@ class Timeline:
     def of_rows(cls) -> "Timeline":
         return cls(50, cycle([2, 5]))
 
-    def add(self, position: float, count: Count) -> None:
+    def add(self, position: float, count: FlagCount) -> None:
         period = int(position // self.width)
         is_new = period not in self._counts
         self._counts[period].add(count)
@@ -59,7 +59,7 @@ class Timeline:
         while is_new and max(self._counts) - min(self._counts) >= _MOST_PERIODS:
             self._widen()
 
-    def periods(self) -> dict[int, Count]:
+    def periods(self) -> dict[int, FlagCount]:
         """By where each starts, with the empty ones between."""
         span = range(min(self._counts), max(self._counts) + 1)
         return {period * self.width: self._counts[period] for period in span}
@@ -67,7 +67,7 @@ class Timeline:
     def _widen(self) -> None:
         factor = next(self._factors)
 
-        merged: defaultdict[int, Count] = defaultdict(Count)
+        merged: defaultdict[int, FlagCount] = defaultdict(FlagCount)
         for period, count in self._counts.items():
             merged[period // factor].add(count)
 
@@ -83,11 +83,11 @@ class Summary:
     ) -> None:
         self.timeline = timeline
         self.probes = Probes(has_picture)
-        self.total = Count()
+        self.total = FlagCount()
         self.unread = 0
         self.highest_flagged = 0.0  # p-value
         self.p_values = [0] * P_VALUE_BINS
-        self.guards: defaultdict[str, Count] = defaultdict(Count)
+        self.guards: defaultdict[str, FlagCount] = defaultdict(FlagCount)
         self.flags_by_class: Counter[str] = Counter()
         self.flags_by_client: Counter[str] = Counter()
 
@@ -95,7 +95,7 @@ class Summary:
         self._candidates: dict[object, Placed] = {}
 
     def add(self, entry: Placed) -> None:
-        count = Count(1, int(entry.flagged), entry.fpr or 0.0)
+        count = FlagCount(1, int(entry.flagged), entry.fpr or 0.0)
         self.total.add(count)
         self.timeline.add(entry.position, count)
         self.probes.add(entry)

@@ -9,7 +9,7 @@ import numpy as np
 from depthguard.guard.guard import Guard
 from depthguard.monitor.basis import Basis
 from depthguard.monitor.history import History
-from depthguard.monitor.settings import Settings
+from depthguard.monitor.settings import MonitorSettings
 from depthguard.monitor.signatures import Signatures
 from depthguard.scan.scoring import Scanned
 
@@ -18,7 +18,7 @@ _NOW = 0.0  # stored traffic has no times, so nothing expires, and a scan repeat
 
 
 def new_history(guard: Guard) -> History:
-    return History(Basis.of(guard), Settings())
+    return History(Basis.of(guard), MonitorSettings())
 
 
 def mark_rows(history: History, rows: Iterable[Scanned]) -> Iterator[Scanned]:

@@ -26,7 +26,7 @@ from depthguard.serving.lanes import PER_BYTE, Lanes, Meter
 from depthguard.serving.metrics import CountRequests, Metrics
 from depthguard.serving.monitoring.queue import MonitorQueue
 from depthguard.serving.monitoring.store import LocalStore, Store
-from depthguard.serving.queries import Query, read_query
+from depthguard.serving.queries import UrlOptions, read_query
 from depthguard.serving.recorder import Recorder
 from depthguard.serving.senders import sender_of
 from depthguard.serving.settings import Settings
@@ -229,7 +229,7 @@ class _Service:
         return name
 
     async def _check(
-        self, request: Request, checker: Checker, submission: Submission, share: Share, query: Query
+        self, request: Request, checker: Checker, submission: Submission, share: Share, query: UrlOptions
     ) -> Checked:
         self._capacity.enqueue(share, len(submission.readings))
         by_reading = await checker.check(submission.readings, query.explain)
@@ -278,7 +278,7 @@ class _Service:
 
         return {_REQUEST_ID: request_id} if _PLAIN_ID.fullmatch(request_id) else {}
 
-    def _result(self, row: Row, query: Query) -> Cells:
+    def _result(self, row: Row, query: UrlOptions) -> Cells:
         columns = ["input", *self._offered]
         if row.class_name is not None:
             columns.append("class_name")

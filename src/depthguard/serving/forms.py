@@ -24,7 +24,7 @@ logging.getLogger("python_multipart").setLevel(logging.ERROR)
 
 
 @dataclass
-class Part:
+class FormPart:
     headers: bytearray = field(default_factory=bytearray)  # a line for each
     content: Buffer = field(default_factory=Buffer)
 
@@ -50,11 +50,11 @@ def boundary_of(content_type: str) -> bytes:
     return options[b"boundary"]
 
 
-def parse(body: bytes, boundary: bytes, most_files: int, meter: Meter) -> list[Part]:
+def parse(body: bytes, boundary: bytes, most_files: int, meter: Meter) -> list[FormPart]:
     """Parsing stops early if there are far more parts than ``most_files``."""
     _check_ends(body, boundary, meter)
 
-    parts: list[Part] = []
+    parts: list[FormPart] = []
     ended: list[bool] = []
     try:
         parser = MultipartParser(boundary, _callbacks(parts, lambda: ended.append(True)))
@@ -102,7 +102,7 @@ def _check_ends(body: bytes, boundary: bytes, meter: Meter) -> None:
         raise unreadable("it has data outside its boundaries")
 
 
-def _callbacks(parts: list[Part], on_end: Callable[[], None]) -> Any:
+def _callbacks(parts: list[FormPart], on_end: Callable[[], None]) -> Any:
     def add_to_headers(text: bytes) -> None:
         parts[-1].headers += text
         if len(parts[-1].headers) > _MOST_HEADER_BYTES:
@@ -113,7 +113,7 @@ def _callbacks(parts: list[Part], on_end: Callable[[], None]) -> Any:
         add_to_headers((b":" if is_first_piece else b"") + data[start:end])
 
     return {
-        "on_part_begin": lambda: parts.append(Part()),
+        "on_part_begin": lambda: parts.append(FormPart()),
         "on_header_field": lambda data, start, end: add_to_headers(data[start:end]),
         "on_header_value": on_header_value,
         "on_header_end": lambda: add_to_headers(b"\n"),

@@ -12,13 +12,13 @@ _SWITCH = {"": True, "1": True, "true": True, "yes": True, "0": False, "false": 
 
 
 @dataclass(frozen=True)
-class Query:
+class UrlOptions:
     fpr: float
     explain: bool
 
 
-def read_query(request: Request, checker: Checker, settings: Settings) -> Query:
-    default = Query(checker.guard.fpr, explain=False)
+def read_query(request: Request, checker: Checker, settings: Settings) -> UrlOptions:
+    default = UrlOptions(checker.guard.fpr, explain=False)
 
     # Asking at several rates would give the p-value away.
     if settings.labels_only or not request.scope["query_string"]:
@@ -34,4 +34,4 @@ def read_query(request: Request, checker: Checker, settings: Settings) -> Query:
     except ValueError:
         raise DepthguardError("?fpr= is not a number: give a rate, such as 0.01 for 1%") from None
 
-    return Query(checker.checked_rate(fpr), explain)
+    return UrlOptions(checker.checked_rate(fpr), explain)

@@ -12,13 +12,13 @@ _HASH_DIGITS = 32
 
 
 @dataclass(frozen=True)
-class Sender:
+class Caller:
     client: str | None
     tenant: str | None
 
 
-def sender_of(request: Request, settings: Settings) -> Sender:
-    return Sender(_id(request, settings.client_header), _id(request, settings.tenant_header))
+def sender_of(request: Request, settings: Settings) -> Caller:
+    return Caller(_id(request, settings.client_header), _id(request, settings.tenant_header))
 
 
 def _id(request: Request, header: str | None) -> str | None:

@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from pathlib import Path
 
 from depthguard.errors import DepthguardError
-from depthguard.monitor.settings import Settings as MonitorSettings
+from depthguard.monitor.settings import MonitorSettings
 
 TOKEN_VARIABLE = "DEPTHGUARD_TOKEN"
 

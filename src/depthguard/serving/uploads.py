@@ -114,7 +114,7 @@ def _readings(
     return found
 
 
-def _files(parts: Sequence[forms.Part], meter: Meter) -> list[_File]:
+def _files(parts: Sequence[forms.FormPart], meter: Meter) -> list[_File]:
     """Every part but the plain text fields. One without a file name goes by its field's."""
     files = []
     for part in parts:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from depthguard.adaptive.queries.disguises import Disguise
 from depthguard.adaptive.queries.oracle import Oracle
-from depthguard.adaptive.queries.runs import Outcome, play
+from depthguard.adaptive.queries.runs import RunOutcome, play
 from depthguard.adaptive.queries.searches import SEARCHES
 from depthguard.adaptive.queries.sender import Conduct, Sender
 from depthguard.adaptive.queries.tries import Tries
@@ -39,7 +39,7 @@ class QueryAttack:
 
     def run(
         self, oracle: Oracle, x: Tensor, y: Tensor, disguises: Sequence[Disguise] | None = None
-    ) -> list[Outcome]:
+    ) -> list[RunOutcome]:
         """One run on each 8-bit image. All tactics but `oars` need a disguise for each."""
         x = x.cpu()
         runs = []

@@ -23,7 +23,7 @@ _HALF_LEVEL = 0.5 / 255
 
 
 @dataclass
-class Outcome:
+class RunOutcome:
     answers: list[Answer] = field(default_factory=list)
     evasion: Tensor | None = None  # the last query, if it was within budget, wrong, unflagged and unmarked
 
@@ -41,12 +41,14 @@ def _is_within(x: Tensor, image: Tensor, eps: float) -> bool:
     return bool((image - x).abs().max() < eps + _HALF_LEVEL)
 
 
-def play(oracle: Oracle, runs: Sequence[Run], x: Tensor, *, eps: float | None, queries: int) -> list[Outcome]:
+def play(
+    oracle: Oracle, runs: Sequence[Run], x: Tensor, *, eps: float | None, queries: int
+) -> list[RunOutcome]:
     """A run on a row of ``x`` lasts until it gives up, has sent ``queries``, or succeeds within ``eps``.
 
     With no ``eps``, nothing counts as a success.
     """
-    outcomes = [Outcome() for _ in runs]
+    outcomes = [RunOutcome() for _ in runs]
     waiting = {row: next(run) for row, run in enumerate(runs)}
 
     for _ in track(range(queries), "Queries", queries):

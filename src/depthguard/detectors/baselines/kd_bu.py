@@ -9,7 +9,7 @@ from torch import Tensor
 from depthguard.detectors.base import FitContext
 from depthguard.detectors.baselines.kd import KernelDensity
 from depthguard.detectors.baselines.mc_dropout import McDropout, Passes, Rate
-from depthguard.detectors.baselines.supervision import Examples, Regressed
+from depthguard.detectors.baselines.supervision import LabelledImages, Regressed
 from depthguard.detectors.families import training_families
 from depthguard.models.classifier import Classifier
 from depthguard.specs import Names, Positive
@@ -43,7 +43,7 @@ class KdBu(Regressed):
             uncertainty = dropout.uncertainty(context.classifier, x)
             return torch.stack([densities, uncertainty[:, None].expand_as(densities)], 2)
 
-        examples = Examples.with_noise(context, _MOST_EXAMPLES)
+        examples = LabelledImages.with_noise(context, _MOST_EXAMPLES)
         best, combination = examples.regress(versions, context)
         density.bandwidth = bandwidths[best]
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from depthguard.detectors.base import FitContext
 from depthguard.detectors.baselines.activations import Pooling, blocks_and_logits, collect, poolings
-from depthguard.detectors.baselines.supervision import Examples, Regressed
+from depthguard.detectors.baselines.supervision import LabelledImages, Regressed
 from depthguard.detectors.families import training_families
 from depthguard.errors import DepthguardError
 from depthguard.models.classifier import Classifier
@@ -70,7 +70,7 @@ class Lid(Regressed):
             _, dimensions = _dimensions(context.classifier, x, chosen)
             return dimensions[:, None]
 
-        examples = Examples.with_noise(context, _MOST_EXAMPLES)
+        examples = LabelledImages.with_noise(context, _MOST_EXAMPLES)
         _, combination = examples.regress(only_version, context)
 
         return cls(combination, training_families(context), chosen)

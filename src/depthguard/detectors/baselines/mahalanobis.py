@@ -20,7 +20,7 @@ from depthguard.detectors.baselines.activations import (
     poolings,
     stem_and_stages,
 )
-from depthguard.detectors.baselines.supervision import Examples, Regressed
+from depthguard.detectors.baselines.supervision import LabelledImages, Regressed
 from depthguard.detectors.baselines.tied_gaussians import TiedGaussians
 from depthguard.detectors.families import training_families
 from depthguard.errors import warn
@@ -73,7 +73,7 @@ class Mahalanobis(Regressed):
             _, distances = _distances(classifier, x, chosen, steps)
             return distances
 
-        examples = Examples.with_noise(context, _MOST_EXAMPLES)
+        examples = LabelledImages.with_noise(context, _MOST_EXAMPLES)
         best, combination = examples.regress(versions, context)
 
         return cls(combination, training_families(context), chosen, steps[best])

@@ -9,7 +9,7 @@ from depthguard.attacks.registry import ATTACKS
 from depthguard.detectors.base import Detector, FitContext, Scored
 from depthguard.detectors.baselines.brisque import scene_statistics
 from depthguard.detectors.baselines.separators import SupportVectors
-from depthguard.detectors.baselines.supervision import Examples, sample
+from depthguard.detectors.baselines.supervision import LabelledImages, sample
 from depthguard.detectors.families import training_families
 from depthguard.detectors.mix import BLIND, MixEntry, training_attacks
 from depthguard.models.classifier import Classifier
@@ -30,7 +30,7 @@ class Nss(Detector):
     def fit(cls, context: FitContext) -> Self:
         recipe = BLIND if ATTACKS["pgd"].family in context.withheld else _PGD
         attacked = sample(context, training_attacks(context, recipe), _MOST_EXAMPLES)
-        examples = Examples([context.clean[:_MOST_EXAMPLES]], attacked)
+        examples = LabelledImages([context.clean[:_MOST_EXAMPLES]], attacked)
 
         features, is_attack, sources = examples.rows(scene_statistics, context)
         machine = SupportVectors.fit(features, is_attack, sources)

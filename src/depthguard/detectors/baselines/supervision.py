@@ -22,14 +22,14 @@ _ROWS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
-class Examples:
+class LabelledImages:
     """What a baseline learns to tell apart."""
 
     negatives: Sequence[ImageSet]
     attacked: ImageSet
 
     @classmethod
-    def with_noise(cls, context: FitContext, most: int) -> "Examples":
+    def with_noise(cls, context: FitContext, most: int) -> "LabelledImages":
         """Up to ``most`` each of clean, noisy and attacked images."""
         clean = context.clean[:most]
         attacked = sample(context, training_attacks(context), most)

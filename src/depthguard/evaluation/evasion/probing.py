@@ -22,7 +22,7 @@ from depthguard.evaluation.suites import query_budget
 from depthguard.guard.guard import Guard, fitted
 from depthguard.monitor.basis import Basis
 from depthguard.monitor.history import History
-from depthguard.monitor.settings import Settings
+from depthguard.monitor.settings import MonitorSettings
 from depthguard.numerics.noise import derive_key
 from depthguard.numerics.norms import to_8_bit
 
@@ -48,7 +48,7 @@ _SMALL_QUERIES = (100, 300)
 
 
 @dataclass(frozen=True)
-class Plan:
+class ProbingPlan:
     images: int
     queries: int
     eps: float
@@ -92,7 +92,7 @@ def attackers_basis(guard: Guard) -> Basis:
     return replace(basis, key=derive_key("attacker", basis.key))
 
 
-def _run(guard: Guard, targets: ImageSet, plan: Plan) -> CheckedProbing:
+def _run(guard: Guard, targets: ImageSet, plan: ProbingPlan) -> CheckedProbing:
     x = to_8_bit(targets.load())
     y = targets.y
 
@@ -117,13 +117,15 @@ def _run(guard: Guard, targets: ImageSet, plan: Plan) -> CheckedProbing:
     )
 
 
-def _queries_to_evade(guard: Guard, x: Tensor, y: Tensor, plan: Plan, *, is_monitored: bool) -> np.ndarray:
+def _queries_to_evade(
+    guard: Guard, x: Tensor, y: Tensor, plan: ProbingPlan, *, is_monitored: bool
+) -> np.ndarray:
     """For each image, those of the first attack that succeeds, or infinity. Each attack starts afresh."""
     judge = guarded(guard)
     needed = np.full(len(x), np.inf)
 
     def new_watch(basis: Basis) -> Watch:
-        return watch_of(History(basis, Settings()))
+        return watch_of(History(basis, MonitorSettings()))
 
     disguises = None
     if is_monitored:
@@ -150,14 +152,14 @@ def _summary(needed: np.ndarray) -> QueryRuns:
     return QueryRuns(evaded=metrics.share_true(evaded), median_queries=median)
 
 
-def _full_plan(images: ImageSet, seed: int) -> Plan:
-    return Plan(_FULL_IMAGES, _FULL_QUERIES, query_budget(images.shape), _ALL_HIDDEN, seed)
+def _full_plan(images: ImageSet, seed: int) -> ProbingPlan:
+    return ProbingPlan(_FULL_IMAGES, _FULL_QUERIES, query_budget(images.shape), _ALL_HIDDEN, seed)
 
 
-def _small_plan(guard: Guard, images: ImageSet, seed: int) -> Plan:
+def _small_plan(guard: Guard, images: ImageSet, seed: int) -> ProbingPlan:
     """Fewer images and queries for a larger model."""
     work = _SMALL_WORK / activations(guard, images)
     queries = int(np.clip(work / _SMALL_IMAGES[0], *_SMALL_QUERIES))
     count = int(np.clip(round(work / queries), *_SMALL_IMAGES))
 
-    return Plan(count, queries, query_budget(images.shape), _HIDDEN, seed)
+    return ProbingPlan(count, queries, query_budget(images.shape), _HIDDEN, seed)

@@ -32,7 +32,7 @@ _SMALL_WORK = 6.3e8
 
 
 @dataclass(frozen=True)
-class Plan:
+class AdaptivePlan:
     images: int
     steps: int
     norms: tuple[float, ...]
@@ -40,7 +40,7 @@ class Plan:
     checked: bool  # with the attacker who knows the method, and every self-check
 
 
-_FULL_PLAN = Plan(images=200, steps=60, norms=(INF, 2.0), thorough=True, checked=True)
+_FULL_PLAN = AdaptivePlan(images=200, steps=60, norms=(INF, 2.0), thorough=True, checked=True)
 
 
 class CheckedStudy(AdaptiveStudy):
@@ -68,7 +68,7 @@ def study(
     """
     usual = _FULL_PLAN if full else _small_plan(guard, images)
     most = math.ceil(len(images) / 2) if full and own is None else len(images)
-    plan = Plan(
+    plan = AdaptivePlan(
         images=min(count or usual.images, most),
         steps=steps or usual.steps,
         norms=tuple(map(float, norms or usual.norms)),
@@ -83,7 +83,7 @@ def study(
         return remembered_study(cache, "adaptive", guards, _used(guard, images, plan), (plan, seed), run)
 
 
-def _run(guard: Guard, own: Guard | None, images: ImageSet, plan: Plan, seed: int) -> CheckedStudy:
+def _run(guard: Guard, own: Guard | None, images: ImageSet, plan: AdaptivePlan, seed: int) -> CheckedStudy:
     targets, rest, accuracy = choose_targets(guard, images, plan.images)
     x = to_8_bit(targets.load(guard.classifier.device))
     y = targets.y.to(guard.classifier.device)
@@ -115,7 +115,7 @@ def _run(guard: Guard, own: Guard | None, images: ImageSet, plan: Plan, seed: in
 
 
 def _in_one_norm(
-    guard: Guard, own: Guard | None, problem: EvasionProblem, plan: Plan, accuracy: float
+    guard: Guard, own: Guard | None, problem: EvasionProblem, plan: AdaptivePlan, accuracy: float
 ) -> tuple[NormStudy, list[Finding]]:
     bare = attackers.bare_model(problem)
     typical = _median_size(bare, problem.norm)
@@ -192,7 +192,7 @@ def choose_targets(guard: Guard, images: ImageSet, count: int) -> tuple[ImageSet
     return images[rows], images[seen:], len(rows) / seen
 
 
-def _used(guard: Guard, images: ImageSet, plan: Plan) -> ImageSet:
+def _used(guard: Guard, images: ImageSet, plan: AdaptivePlan) -> ImageSet:
     """The images that a study depends on: up to its last target, and those for the attacker's copy."""
     _, rest, _ = choose_targets(guard, images, plan.images)
     for_copy = _MOST_FOR_COPY if plan.checked else 0
@@ -207,10 +207,10 @@ def activations(guard: Guard, images: ImageSet) -> int:
     return sum(math.prod(layer.shape) for layer in layers) or 250 * math.prod(images.shape)
 
 
-def _small_plan(guard: Guard, images: ImageSet) -> Plan:
+def _small_plan(guard: Guard, images: ImageSet) -> AdaptivePlan:
     """Fewer images and steps for a larger model. Its size decides, not the clock, so a run repeats."""
     work = _SMALL_WORK / activations(guard, images)
     steps = min(max(round(work / 16), 15), 40)
     count = min(max(round(work / steps), 6), 64)
 
-    return Plan(images=count, steps=steps, norms=(INF,), thorough=False, checked=False)
+    return AdaptivePlan(images=count, steps=steps, norms=(INF,), thorough=False, checked=False)

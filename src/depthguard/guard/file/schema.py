@@ -45,7 +45,7 @@ from depthguard.models.hub_resizing import HfProcessor, TimmTransform
 from depthguard.models.outputs import Outputs
 from depthguard.models.picture_functions import OwnFunction
 from depthguard.models.preprocessing import Preprocessing
-from depthguard.models.resizing import BuiltIn, Window
+from depthguard.models.resizing import BuiltIn, CentralWindow
 from depthguard.numerics.halfspaces import Halfspaces
 from depthguard.numerics.neighbours import Bank
 from depthguard.numerics.projections import Projection
@@ -53,23 +53,23 @@ from depthguard.numerics.regression import Linear
 
 
 @dataclass(frozen=True)
-class Layout:
+class StoredKeys:
     fields: dict[str, str]  # for each key in the file, the field that holds its value
     tag: str | None = None  # tells the class from the others that the same place may hold
 
 
-def keys(*same: str, **renamed: str) -> Layout:
+def keys(*same: str, **renamed: str) -> StoredKeys:
     """Keys that are named as their fields are, and then ``key="field"`` for those that are not."""
-    return Layout({key: key for key in same} | renamed)
+    return StoredKeys({key: key for key in same} | renamed)
 
 
-def tagged(tag: str, layout: Layout) -> Layout:
-    return Layout(layout.fields, tag)
+def tagged(tag: str, layout: StoredKeys) -> StoredKeys:
+    return StoredKeys(layout.fields, tag)
 
 
 _FUSION = keys("signals", "trained_on", "left_out", "families", "edits", "held_out", judge="combiner")
 
-SCHEMA: dict[type, Layout] = {
+SCHEMA: dict[type, StoredKeys] = {
     # The record
     Record: keys("spec", "fpr", "seed", "model", "calibration", "images", "per_class", "witness", "likeness"),
     PerClass: keys("labels", "fewest"),
@@ -79,7 +79,7 @@ SCHEMA: dict[type, Layout] = {
     Outputs: keys("name", "probabilities"),
     Preprocessing: keys("mean", "std", "channels", "size", "resize", "bits", "bgr"),
     BuiltIn: tagged("built-in", keys("mode", "interpolation")),
-    Window: tagged(
+    CentralWindow: tagged(
         "window", keys("share", "interpolation", "margin_rounds_down", "crops_every_file", "takes_arrays")
     ),
     OwnFunction: tagged("function", keys("name", "probes")),
@@ -147,7 +147,7 @@ SCHEMA: dict[type, Layout] = {
 OPTIONAL = {(Record, "likeness")}
 
 
-def layout_of(kind: type) -> Layout:
+def layout_of(kind: type) -> StoredKeys:
     """A plug-in's dataclass has no line above, and is stored under its own names."""
     if kind in SCHEMA:
         return SCHEMA[kind]

@@ -10,7 +10,7 @@ from depthguard.guard.file.codec import InvalidValue
 from depthguard.guard.fitted import ModelFacts, Record
 from depthguard.models.picture_functions import OwnFunction
 from depthguard.models.preprocessing import DEPTHS
-from depthguard.models.resizing import Resize, Window
+from depthguard.models.resizing import CentralWindow, Resize
 
 
 def check_record(record: Record) -> None:
@@ -68,7 +68,7 @@ def _check_model(model: ModelFacts, place: str) -> None:
 
 
 def _is_valid(resize: Resize | None) -> bool:
-    if isinstance(resize, Window):
+    if isinstance(resize, CentralWindow):
         keeps_some = resize.share is None or resize.share > 0
         return keeps_some and resize.interpolation.upper() in Image.Resampling.__members__
     if isinstance(resize, OwnFunction):

@@ -23,15 +23,15 @@ _ELEMENTWISE = _RETYPING | _ARITHMETIC | _ACTIVATIONS | {"BatchNormalization"}
 
 
 @dataclass(frozen=True)
-class Part:
+class GraphPart:
     tensor: str
     kind: str
     has_weights: bool
 
 
-def parts_before(graph: Graph, logits: str) -> list[Part]:
+def parts_before(graph: Graph, logits: str) -> list[GraphPart]:
     """From the input to the logits, which are the last part's tensor."""
-    parts: list[Part] = []
+    parts: list[GraphPart] = []
     is_open = False  # whether the last part takes in an activation that comes now
 
     for tensor, operators in _steps(graph, logits):
@@ -78,8 +78,8 @@ def _steps(graph: Graph, logits: str) -> Iterator[tuple[str, list[str]]]:
             operators = []
 
 
-def _part(tensor: str, operators: list[str]) -> Part:
+def _part(tensor: str, operators: list[str]) -> GraphPart:
     main = [operator for operator in operators if operator not in _ELEMENTWISE | _REARRANGING]
     has_weights = any(word in operator for operator in main for word in _WEIGHTED)
 
-    return Part(tensor, kind=main[0] if len(main) == 1 else "Block", has_weights=has_weights)
+    return GraphPart(tensor, kind=main[0] if len(main) == 1 else "Block", has_weights=has_weights)

@@ -16,8 +16,8 @@ from depthguard.errors import first_line
 from depthguard.guard.guard import Guard
 from depthguard.monitor.basis import Basis
 from depthguard.monitor.marks import Marks
-from depthguard.serving.monitoring.store import Queries, Store
-from depthguard.serving.senders import Sender
+from depthguard.serving.monitoring.store import QueryBatch, Store
+from depthguard.serving.senders import Caller
 from depthguard.serving.settings import Settings
 from depthguard.serving.submissions import Submission
 
@@ -31,7 +31,7 @@ _log = logging.getLogger("depthguard")
 class _Job:
     submission: Submission
     p_values: np.ndarray
-    sender: Sender
+    sender: Caller
     answer: asyncio.Future[Marks | None]
 
 
@@ -72,7 +72,7 @@ class MonitorQueue:
         """Call this off the event loop, for each guard before it serves."""
         self._thread.submit(self._store.open, Basis.of(guard)).result()
 
-    async def observe(self, submission: Submission, p_values: np.ndarray, sender: Sender) -> Marks | None:
+    async def observe(self, submission: Submission, p_values: np.ndarray, sender: Caller) -> Marks | None:
         """None if the monitor could not be consulted in time."""
         size = len(submission.readings)
         if self._readings + size > self._settings.max_queue:
@@ -163,7 +163,7 @@ class MonitorQueue:
             _log.error("cannot consult the monitor (%s): answers go on without it", cause)
 
 
-def _queries(jobs: list[_Job]) -> Queries:
+def _queries(jobs: list[_Job]) -> QueryBatch:
     counts: list[int] = []
     clients = []
     tenants = []
@@ -172,7 +172,7 @@ def _queries(jobs: list[_Job]) -> Queries:
         clients += [job.sender.client] * len(job.p_values)
         tenants += [job.sender.tenant] * len(job.p_values)
 
-    return Queries(counts, np.concatenate([job.p_values for job in jobs]), clients, tenants)
+    return QueryBatch(counts, np.concatenate([job.p_values for job in jobs]), clients, tenants)
 
 
 def _dealt(marks: Marks, jobs: list[_Job]) -> list[Marks | None]:

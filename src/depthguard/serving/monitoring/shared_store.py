@@ -17,7 +17,7 @@ from depthguard.errors import DepthguardError, first_line
 from depthguard.monitor.basis import Basis
 from depthguard.monitor.marks import Marks
 from depthguard.monitor.signatures import Signatures, Signer
-from depthguard.serving.monitoring.store import LocalStore, Queries
+from depthguard.serving.monitoring.store import LocalStore, QueryBatch
 from depthguard.serving.settings import Settings
 
 NAMESPACE = "depthguard"
@@ -49,7 +49,7 @@ class SharedStore:
         except RayError as error:
             _log.error("cannot reach the monitor's store (%s): answers go on without it", first_line(error))
 
-    def observe(self, readings: Tensor, queries: Queries) -> Marks:
+    def observe(self, readings: Tensor, queries: QueryBatch) -> Marks:
         if self._actor is not None:
             try:
                 return self._observe(readings, queries)
@@ -66,7 +66,7 @@ class SharedStore:
         if self._actor is not None:
             _result(self._actor.save.remote(), _CLOSING_SECONDS)
 
-    def _observe(self, readings: Tensor, queries: Queries) -> Marks:
+    def _observe(self, readings: Tensor, queries: QueryBatch) -> Marks:
         return _result(self._actor.observe_signed.remote(self._signer.sign(readings), queries))
 
     def _connect(self) -> None:
@@ -88,7 +88,7 @@ class SharedStore:
 
 
 class _Actor(LocalStore):
-    def observe_signed(self, signatures: Signatures, queries: Queries) -> Marks:
+    def observe_signed(self, signatures: Signatures, queries: QueryBatch) -> Marks:
         """Ray's arrays are read-only, and for those the kernels would be compiled again."""
         return super().observe_signed(deepcopy(signatures), deepcopy(queries))
 

@@ -17,7 +17,7 @@ from depthguard.errors import first_line
 from depthguard.monitor.basis import Basis
 from depthguard.monitor.history import History
 from depthguard.monitor.marks import Marks
-from depthguard.monitor.settings import Settings as MonitorSettings
+from depthguard.monitor.settings import MonitorSettings
 from depthguard.monitor.signatures import Signatures, Signer
 from depthguard.serving.monitoring.history_file import Claim, claim
 from depthguard.serving.settings import Settings
@@ -29,7 +29,7 @@ _log = logging.getLogger("depthguard")
 
 
 @dataclass(frozen=True)
-class Queries:
+class QueryBatch:
     """An entry for each image."""
 
     counts: Sequence[int]  # of readings
@@ -46,7 +46,7 @@ class Store(Protocol):
     def open(self, basis: Basis) -> object:
         """Call this for the first guard, and again for each one after it."""
 
-    def observe(self, readings: Tensor, queries: Queries) -> Marks: ...
+    def observe(self, readings: Tensor, queries: QueryBatch) -> Marks: ...
 
     def counts(self) -> dict[str, int]: ...
 
@@ -89,10 +89,10 @@ class LocalStore:
                     self._history.save(Path(folder, "history"))
                     self._history = History.load(Path(folder, "history"), basis, limits)
 
-    def observe(self, readings: Tensor, queries: Queries) -> Marks:
+    def observe(self, readings: Tensor, queries: QueryBatch) -> Marks:
         return self.observe_signed(self._history.signer.sign(readings), queries)
 
-    def observe_signed(self, signatures: Signatures, queries: Queries) -> Marks:
+    def observe_signed(self, signatures: Signatures, queries: QueryBatch) -> Marks:
         with self._using:
             self._is_saved = False
             return _observe(self._history, signatures, queries)
@@ -149,7 +149,7 @@ class LocalStore:
         self.save()
 
 
-def _observe(history: History, signatures: Signatures, queries: Queries) -> Marks:
+def _observe(history: History, signatures: Signatures, queries: QueryBatch) -> Marks:
     return history.observe(
         signatures, queries.p_values, queries.clients, tenants=queries.tenants, counts=queries.counts
     )
@@ -158,4 +158,4 @@ def _observe(history: History, signatures: Signatures, queries: Queries) -> Mark
 def _warm_up(spare: History) -> None:
     """The first search compiles kernels."""
     images = torch.linspace(0, 1, 3 * 32 * 32).reshape(3, 1, 32, 32)
-    _observe(spare, spare.signer.sign(images), Queries([3], np.ones(1), ["client"], [None]))
+    _observe(spare, spare.signer.sign(images), QueryBatch([3], np.ones(1), ["client"], [None]))
