@@ -111,7 +111,10 @@ def fusion(images, tmp_path_factory):
     model = nearest_mean((x.flip(1) - 0.5) / 0.25, y, nn.Softmax(1))
     classifier = dg.Classifier(model, 0.5, 0.25, bgr=True, probabilities=True, classes=["a", "b", "é"])
     witness = dg.Classifier(nearest_mean((x - 0.4) / 0.5, y), 0.4, 0.5)
-    guard = dg.Guard(classifier, "fusion:effort=quick", 0.1, witness=witness, per_class=True)
+    signals = "confidence+depth+texture+tones+views+pixels+witness"
+    guard = dg.Guard(
+        classifier, f"fusion:effort=quick,signals={signals}", 0.1, witness=witness, per_class=True
+    )
 
     with pytest.MonkeyPatch.context() as patch:
         for module in (pixels, pixel_training):
@@ -138,7 +141,7 @@ def test_fusion_gives_the_verdicts_of_check(fusion, images):
     guard, path = fusion
     groups = guard.describe()["details"]["signals"]
 
-    assert groups == ["confidence", "depth", "texture", "views", "pixels", "witness"]
+    assert groups == ["confidence", "depth", "texture", "tones", "views", "pixels", "witness"]
     assert_matches(path, guard, with_noisy_copies(images[0][300:]))
 
 

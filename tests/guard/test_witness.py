@@ -221,3 +221,41 @@ def test_the_commands_find_the_witness(cli, lenet_weights, second_model, holdout
     # A Ray worker is sent the options, and opens the guard itself.
     sent = pickle.loads(pickle.dumps(ModelOptions(witness=Flags(weights=moved))))
     assert sent.guard(tmp_path / "guard").witness is not None
+
+
+def test_a_witness_takes_the_flags_that_the_model_does(
+    cli, lenet_weights, second_model, holdout, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    np.savez("holdout.npz", x=holdout[0], y=holdout[1])
+    torch.save(second_model.state_dict(), "second.pt")
+    (tmp_path / "net.py").write_text(
+        "from depthguard.models.zoo import LeNet5\n"
+        "class Pair(LeNet5):\n"
+        "    def forward(self, x):\n"
+        "        return x.flatten(1)[:, :10], super().forward(x).softmax(1)\n"
+    )
+
+    model = ("--model", "zoo:lenet5", "--weights", lenet_weights)
+    witness = ("--witness", "net.py:Pair", "--witness-weights", "second.pt")
+    reading = ("--witness-output", "1", "--witness-probabilities")
+    assert (
+        cli(
+            "fit",
+            *model,
+            *witness,
+            *reading,
+            "--data",
+            "holdout.npz",
+            "--detector",
+            "dissent",
+            "--out",
+            "guard",
+        )[0]
+        == 0
+    )
+
+    facts = json.loads(cli("inspect", "guard", "--json")[1])["witness"]
+    assert (facts["output"], facts["probabilities"]) == ("1", True) and facts["accuracy"] > 0.8
+    assert cli("scan", "guard", "holdout.npz", *witness)[0] == 0
+    assert "was fitted with" in cli("scan", "guard", "holdout.npz", *witness, "--witness-logits")[2]
