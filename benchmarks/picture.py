@@ -10,8 +10,8 @@ from playwright.sync_api import sync_playwright
 
 from benchmarks.common import ROOT
 
-# The verdict, the first two charts and one row of the gallery.
-_EXCERPT = """() => {
+# The verdict, the first two charts and one row of the gallery. Of the model's folder, only its name stays.
+_EXCERPT = r"""() => {
     const section = document.querySelector("#guard-1");
     const gallery = [...section.querySelectorAll(".gallery")].pop();
     const charts = section.querySelector(".charts");
@@ -20,6 +20,8 @@ _EXCERPT = """() => {
     gallery.style.marginTop = "1.4rem";
     section.replaceChildren(charts, gallery);
     document.querySelectorAll("#findings, footer").forEach(part => part.remove());
+    const summary = document.querySelector("h1 + *");
+    summary.textContent = summary.textContent.replace(/hf:[^,]*\//, "hf:");
 }"""
 
 
