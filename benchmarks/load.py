@@ -171,6 +171,7 @@ def serving(guard: dg.Guard, monitor: bool, device: str) -> Iterator[Server]:
         guard.save(path)
 
         command = [sys.executable, "-m", "depthguard", "serve", path, "--port", "0", "--device", device]
+        command += ["--resize", "crop"]  # so that an abuser's huge files cost a resize too
         command += ["--log", Path(folder, "log")]
         if monitor:
             full_history(guard, MonitorSettings()).save(Path(folder, "history"))

@@ -22,7 +22,7 @@ def test_the_quick_suite_prints_a_table_and_a_verdict(cli, digit_guard_file, tes
     assert (status, results["suite"], len(results["attacks"])) == (0, "quick", 13)
     for expected in (*results["attacks"], *results["guards"]["guard"]["verdict"], str(out / "report.html")):
         assert expected in printed
-    assert "warning: Some attacks are too weak" in printed
+    assert "Too few images were attacked" in printed
     assert (out / "report.html").exists()
 
 

@@ -42,7 +42,9 @@ def test_a_withheld_family_stays_out_of_the_network_s_examples():
     cpu = torch.device("cpu")
 
     def kinds(withheld):
-        batches = [pixel_training._batch(tiles, Draws((step,), cpu), withheld, cpu) for step in range(15)]
+        batches = [
+            pixel_training._batch(tiles, None, Draws((step,), cpu), withheld, cpu) for step in range(15)
+        ]
         return {pixel_training.KINDS[kind] for _, found, _ in batches for kind in found}
 
     assert kinds(frozenset()) - kinds(frozenset({"flow", "smooth"})) == {"flow", "smooth"}
