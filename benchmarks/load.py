@@ -18,7 +18,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -52,13 +52,24 @@ class Server:
     pid: int
 
     def processor_seconds(self) -> float:
-        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        ticks = sum(int(fields[11]) + int(fields[12]) for fields in statistics(self.pid))
+        return ticks / os.sysconf("SC_CLK_TCK")
 
     def memory(self) -> float:
         """Resident, in MiB."""
-        pages = int(Path(f"/proc/{self.pid}/statm").read_text().split()[1])
+        pages = sum(int(fields[21]) for fields in statistics(self.pid))
         return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def statistics(pid: int) -> Iterator[list[str]]:
+    """What follows the name in /proc/PID/stat, for a process and for its workers."""
+    with suppress(OSError):  # a worker has ended
+        yield Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with suppress(OSError):
+            for child in listing.read_text().split():
+                yield from statistics(int(child))
 
 
 def under_load(

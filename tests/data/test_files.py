@@ -306,8 +306,7 @@ def test_dicom():
     assert np.array_equal(pixels(dicom(4095 - twelve_bits, "MONOCHROME1", 12))[..., 0], GREY)
     assert np.array_equal(readings(dicom(np.stack([RGB, 255 - RGB]), "RGB", 8)), [RGB, 255 - RGB])
 
-    with files.identify(dicom(RGB, "RGB", 8)) as header:
-        assert header.size == (20, 12)
+    assert files.frame_sizes(dicom(RGB, "RGB", 8), COLOUR) == [(20, 12)]
 
     both = io.BytesIO(b"GIF89a" + dicom(RGB, "RGB", 8).getvalue()[6:])
     faults = {
@@ -372,7 +371,7 @@ def test_every_frame_is_read(kind):
         frames[0], kind, save_all=True, append_images=list(map(Image.fromarray, frames[1:])), lossless=True
     )
     assert np.array_equal(readings(file), frames)
-    assert files.count_pixels(file, COLOUR) == 5 * GREY.size
+    assert files.frame_sizes(file, COLOUR) == [GREY.shape[::-1]] * 5
     with pytest.raises(DepthguardError, match="in 5 frames"):
         next(files.read_readings(file, COLOUR, max_pixels=4 * GREY.size))
 

@@ -6,9 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from types import SimpleNamespace
 
 import numpy as np
-import torch
 
-from depthguard.guard.verdicts import Verdicts
 from depthguard.models.endpoints import Unavailable
 from depthguard.serving import batching
 from depthguard.serving.batching import Batcher, CheckFailed
@@ -25,22 +23,21 @@ def run_together(sizes, most=8, poison=(), cancel=(), error=RuntimeError):
     """Request i sends ``sizes[i]`` images of the value i, to a model that echoes them."""
     batches = []
 
-    def echo(images):
-        batches.append(len(images))
-        if np.isin(images, poison).any():
+    def echo(requests):
+        batches.append(sum(map(len, requests)))
+        if any(request[0] in poison for request in requests):
             raise error("poison")
-        return Verdicts(*[images.numpy()] * 4)
+        return requests
 
     async def main():
         batcher = Batcher(echo, most)
-        tasks = [asyncio.create_task(batcher.check(torch.full((n,), i))) for i, n in enumerate(sizes)]
-        await asyncio.sleep(0)
+        tasks = [batcher.submit([i] * n) for i, n in enumerate(sizes)]
         for i in cancel:
             tasks[i].cancel()
         return await asyncio.gather(*tasks, return_exceptions=True)
 
     answers = asyncio.run(main())
-    return [a.label.tolist() if isinstance(a, Verdicts) else type(a) for a in answers], batches
+    return [a if isinstance(a, list) else type(a) for a in answers], batches
 
 
 def test_requests_are_joined_in_order_up_to_the_limit():
@@ -72,7 +69,7 @@ def test_clients_that_a_later_step_holds_up_stay_in_one_batch(monkeypatch):
 
     def model(images):
         batches.append(len(images))
-        return Verdicts(*[images.numpy()] * 4)
+        return images
 
     async def main():
         gate = asyncio.Event()
@@ -83,12 +80,12 @@ def test_clients_that_a_later_step_holds_up_stay_in_one_batch(monkeypatch):
             await gate.wait()
 
         batcher = Batcher(model, 8, released=released)
-        await batcher.check(torch.zeros(1))
-        later = [asyncio.create_task(batcher.check(torch.zeros(1)))]
+        await batcher.submit([0])
+        later = [batcher.submit([0])]
 
         await held.wait()
         await asyncio.sleep(0.05)
-        later.append(asyncio.create_task(batcher.check(torch.zeros(1))))
+        later.append(batcher.submit([0]))
         gate.set()
         await asyncio.gather(*later)
 

@@ -10,11 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tritonclient.utils import InferenceServerException
 
-from depthguard.data.arrays import as_batch
 from depthguard.errors import DepthguardError
 from depthguard.models.preprocessing import Preprocessing
 from depthguard.serving import protocol
-from depthguard.serving.lanes import Meter
 from depthguard.serving.settings import Settings
 
 INFER = "/v2/models/guard/infer"
@@ -186,7 +184,7 @@ def binary(size, raw):
         (b"[]", {}, "JSON object"),
         (b"{}", {}, "inputs"),
         (b'{"inputs": [], "inputs": []}', {}, "twice"),
-        (b'{"id": "' + b"x" * 70_000 + b'"}', {}, "beside 'data'"),
+        (b'{"id": "' + b"x" * 70_000 + b'"}', {}, "length"),
         (b"{}", {protocol.JSON_LENGTH: "3"}, "from 1 to 2"),
         (b"{}", {protocol.JSON_LENGTH: "two"}, "from 1 to 2"),
         (*binary(784, 700), "700 bytes follow"),
@@ -214,8 +212,8 @@ def test_bytes_become_the_pixels_of_an_offline_check():
     body = json.dumps({"inputs": [tensor]}).encode()
     preprocessing = Preprocessing(channels=3, size=(8, 16))
 
-    request = protocol.decode(body, None, OUTPUTS, preprocessing, Settings(), Meter())
-    assert request.submission.readings.equal(as_batch(x, preprocessing))
+    request = protocol.decode(body, None, OUTPUTS, preprocessing, Settings())
+    assert np.array_equal(request.submission.readings, x.transpose(0, 3, 1, 2) / np.float32(255))
 
 
 VALUES = st.recursive(
@@ -229,10 +227,25 @@ def test_any_value_in_any_field_is_read_or_refused_in_one_line(field, value):
     tensor = {"name": "images", "datatype": "UINT8", "shape": [1, 1, 1, 1], "data": [0]} | {field: value}
     body = json.dumps({"inputs": [tensor]}).encode()
     try:
-        request = protocol.decode(
-            body, None, OUTPUTS, Preprocessing(channels=1, size=(1, 1)), Settings(), Meter()
-        )
+        request = protocol.decode(body, None, OUTPUTS, Preprocessing(channels=1, size=(1, 1)), Settings())
     except DepthguardError as error:
         assert "\n" not in str(error)
     else:
         assert list(request.submission.readings.shape) == tensor["shape"]
+
+
+@given(
+    st.recursive(st.integers(0, 9), lambda inner: st.lists(inner, max_size=3), max_leaves=8),
+    st.integers(1, 3),
+)
+def test_any_nesting_keeps_the_order_of_its_values_or_is_refused(data, width):
+    tensor = {"name": "images", "datatype": "UINT8", "shape": [1, 1, width, 1], "data": [data]}
+    body = json.dumps({"inputs": [tensor]}).encode()
+    written = [int(character) for character in json.dumps(data) if character.isdigit()]
+
+    try:
+        request = protocol.decode(body, None, OUTPUTS, Preprocessing(channels=1, size=(1, width)), Settings())
+    except DepthguardError:
+        assert data != written or len(written) != width
+    else:
+        assert (255 * request.submission.readings).ravel().round().tolist() == written

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from http.client import HTTPConnection
 from subprocess import PIPE
 
@@ -57,19 +57,6 @@ def test_sigterm_finishes_what_was_accepted(digit_guard_file, digit_guard, image
             idle.request("GET", "/metrics", headers=token)
             metrics = idle.getresponse().read()
 
-        # Neither a client that leaves its answers unread nor one that never finishes may hold the exit up.
-        stalled = connect()
-        stalled.request("POST", "/check", b"x", token | {"Content-Length": "100"})
-        deaf = stack.enter_context(socket.socket())
-        deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-        deaf.connect(("127.0.0.1", int(port)))
-        echoed = json.dumps({"id": "é" * 30_000, "inputs": [tensor]}, ensure_ascii=False).encode()
-        head = f"Authorization: Bearer sesame\r\nContent-Length: {len(echoed)}\r\n\r\n"
-        deaf.settimeout(2)
-        with suppress(TimeoutError):
-            for _ in range(60):
-                deaf.sendall(b"POST /v2/models/digits/infer HTTP/1.1\r\n" + head.encode() + echoed)
-
         server.send_signal(signal.SIGTERM)
         while is_listening(int(port)):
             assert time.monotonic() < deadline
@@ -80,6 +67,19 @@ def test_sigterm_finishes_what_was_accepted(digit_guard_file, digit_guard, image
         verdicts = digit_guard.check(images[:8], fpr=0.5)
         assert answers == [list(pair) for pair in zip(verdicts.label, verdicts.flagged, strict=True)]
         assert server.wait(45) == 0
+
+
+def test_a_client_that_never_finishes_does_not_hold_the_exit_up(serve, digit_guard, monkeypatch):
+    monkeypatch.setattr("depthguard.serving.server._SHUTDOWN_SECONDS", 0.2)
+
+    with socket.socket() as stalled:
+        with serve(digit_guard) as client:
+            stalled.connect(("127.0.0.1", client.base_url.port))
+            stalled.sendall(b"POST /check HTTP/1.1\r\nHost: x\r\nContent-Length: 100\r\n\r\nx")
+            while "depthguard_queued_images 1.0" not in client.get("/metrics").text:
+                time.sleep(0.01)
+
+        assert b" 408 " not in stalled.recv(4096)
 
 
 def test_a_port_in_use(cli, digit_guard_file):

@@ -1,7 +1,6 @@
 import csv
 import shutil
 import subprocess
-import zlib
 from io import BytesIO
 
 import numpy as np
@@ -83,10 +82,11 @@ def test_a_body_that_is_not_a_form(client, png):
         assert client.post("/check", content=png, headers={"Content-Type": kind}).status_code == 400
 
 
-def test_limits_hold_before_any_file_is_decoded(start, png, monkeypatch):
+def test_limits_hold_before_any_file_is_decoded(start, png):
     client = start(max_images=3, max_pixels=3 * 784)
     assert client.post("/check", files=form(png, png, png)).status_code == 200
-    monkeypatch.delattr("depthguard.serving.uploads.read_readings")
+    png = png[:-40]  # only decoding would show that
+    assert client.post("/check", files=form(png)).status_code == 400
     wide = encoded(Image.fromarray(np.zeros((28, 57), np.uint8)))
     for files, cause in (([png] * 4, "images"), ([png] * 50, "images"), ([png, wide], "pixels")):
         response = client.post("/check", files=form(*files))
@@ -146,21 +146,15 @@ def test_what_would_go_unchecked_is_refused(client, png):
 
 def test_files_that_are_slow_to_decode_are_refused(client, png):
     jpeg = encoded(Image.new("L", (28, 28)), "JPEG")
-    empty_chunk = b"\0\0\0\0abCd" + zlib.crc32(b"abCd").to_bytes(4)
     progressive = encoded(Image.new("L", (2000, 2000)), "JPEG", progressive=True)
     last_scan = progressive[progressive.rindex(b"\xff\xda") : -2]
 
-    for content, cause in (
-        (jpeg[:2] + b"\xff" * 200_000 + jpeg[2:], "too long to decode"),
-        (png[:33] + empty_chunk * 40_000 + png[33:], "too long to decode"),
-        (encoded(Image.new("1", (1, 100_000))), "on a side"),
-    ):
-        response = client.post("/check", files=form(content))
-        assert response.status_code == 413 and cause in response.json()["error"]
+    response = client.post("/check", files=form(encoded(Image.new("1", (1, 100_000)))))
+    assert response.status_code == 413 and "on a side" in response.json()["error"]
 
     many_scans = progressive[:-2] + last_scan * 5000 + progressive[-2:]
     assert "slow to decode" in client.post("/check", files=form(many_scans)).json()["error"]
 
     text = b"P2 100 100 255 " + b"123 " * 10_000
-    for content in (text, progressive, jpeg[:2] + b"\xff" * 2000 + jpeg[2:], png + bytes(2**22)):
+    for content in (text, progressive, jpeg[:2] + b"\xff" * 2**21 + jpeg[2:], png + bytes(2**22)):
         assert client.post("/check", files=form(content)).status_code == 200

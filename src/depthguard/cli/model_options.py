@@ -216,13 +216,9 @@ def _sides(text: str | None) -> tuple[int, int] | None:
 
 
 def _function(source: str | None) -> Any:
-    from depthguard.models.named_code import named_in_code
+    from depthguard.models.named_code import NamedFunction
 
-    if source is None:
-        return None
-
-    with named_in_code(source.strip(), "preprocess", "file.py:function or package.module:function") as found:
-        return found
+    return None if source is None else NamedFunction(source.strip())
 
 
 def _lines(path: Path | None) -> list[str] | None:

@@ -102,10 +102,10 @@ def _run(
     port: int,
     on_hangup: Callable[[Callable[[], None]], None],
 ) -> None:
-    for module in ("starlette", "uvicorn", "httptools", "msgspec", "prometheus_client", "python_multipart"):
+    for module in ("starlette", "uvicorn", "cloudpickle", "msgspec", "prometheus_client", "python_multipart"):
         import_extra(module, "serve")
     from depthguard.serving.app import build_app
-    from depthguard.serving.process import release_old_guard
+    from depthguard.serving.collection import release_old_guard
     from depthguard.serving.server import listen, run
 
     def reload() -> None:

@@ -59,16 +59,6 @@ class Encoded:
             return cls(_content(upload), name)
 
 
-@dataclass(frozen=True)
-class Header:
-    width: int
-    height: int
-
-    @property
-    def size(self) -> Size:
-        return self.width, self.height
-
-
 def is_upload(value: Any) -> bool:
     """Whether this is the bytes of a file, or an open file."""
     is_file = callable(getattr(value, "read", None)) and not isinstance(value, ImageSet)
@@ -114,17 +104,10 @@ def picture_readings(picture: Image.Image, preprocessing: Preprocessing) -> Iter
             warn("only the current frame of an open picture is checked: give its path to check every frame")
 
 
-def count_pixels(source: Source, preprocessing: Preprocessing) -> int:
-    """What ``read_readings`` counts against its limit, found without decoding."""
+def frame_sizes(source: Source, preprocessing: Preprocessing) -> list[Size]:
+    """The width and height of each frame, found without decoding."""
     with _reading(source, None), _decoder(source, preprocessing) as decoder:
-        return sum(width * height for width, height in islice(decoder.sizes(), MAX_FRAMES + 1))
-
-
-@contextmanager
-def identify(file: BinaryIO) -> Iterator[Header]:
-    """The size of the first frame of any file that can be read, found without decoding."""
-    with _decoder(file, Preprocessing()) as decoder:
-        yield Header(*next(decoder.sizes()))
+        return list(islice(decoder.sizes(), MAX_FRAMES + 1))
 
 
 # Opening
@@ -135,7 +118,7 @@ def _reading(source: Source | Image.Image, name: str | None) -> Iterator[None]:
     """Turn any error into one line that names the file."""
     try:
         yield
-    except DepthguardWarning:  # the user has made warnings errors
+    except (DepthguardWarning, MemoryError):  # neither says anything of the file
         raise
     except DepthguardError as error:
         raise DepthguardError(f"cannot read {_name(source, name)}: {error}") from error

@@ -36,6 +36,25 @@ def named_in_code(source: str, option: str, forms: str) -> Iterator[Any]:
         sys.path.remove(folder)
 
 
+class NamedFunction:
+    """The function that ``--preprocess`` names. Another process gets it by that name, whatever it holds."""
+
+    def __init__(self, source: str) -> None:
+        with named_in_code(source, "preprocess", "file.py:function or package.module:function") as found:
+            self._function = found
+        if not callable(found) or isinstance(found, type):
+            raise DepthguardError(f"{source} is not a function: name one that takes a PIL picture")
+
+        self._source = source
+        self.__name__ = getattr(found, "__name__", type(found).__name__)
+
+    def __call__(self, picture: Any) -> Any:
+        return self._function(picture)
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return NamedFunction, (self._source,)
+
+
 def _run(module: str, is_file: bool) -> dict[str, Any]:
     try:
         return runpy.run_path(module, run_name=Path(module).stem) if is_file else vars(import_module(module))

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
@@ -18,22 +19,21 @@ from depthguard.errors import DepthguardError, first_line
 from depthguard.guard.guard import Guard
 from depthguard.guard.rows import Cells, Row
 from depthguard.guard.verdicts import merge_readings, most_suspicious
-from depthguard.serving import forms, protocol, uploads
+from depthguard.serving import forms, protocol
 from depthguard.serving.admission import Capacity, Share, check_token
 from depthguard.serving.batching import CheckFailed
 from depthguard.serving.checker import Checker
-from depthguard.serving.lanes import PER_BYTE, Lanes, Meter
+from depthguard.serving.decoding import decode_form, decode_tensor
 from depthguard.serving.metrics import CountRequests, Metrics
 from depthguard.serving.monitoring.queue import MonitorQueue
 from depthguard.serving.monitoring.store import LocalStore, Store
 from depthguard.serving.queries import UrlOptions, read_query
-from depthguard.serving.recorder import Recorder
+from depthguard.serving.recorder import Checked, Recorder
 from depthguard.serving.senders import sender_of
 from depthguard.serving.settings import Settings
-from depthguard.serving.submissions import Checked, Submission
+from depthguard.serving.submissions import Submission
 from depthguard.serving.verdict_log import VerdictLog
 
-_OFF_THE_LOOP = 0.001  # an estimate, in seconds, for work whose cost its size does not tell
 _HIDING_BLOCK = 100  # verdicts that the metrics take at a time, when answers leave part of them out
 _REQUEST_ID = "X-Request-Id"
 _PLAIN_ID = re.compile(r"[!-~]{1,128}")
@@ -77,8 +77,7 @@ class _Service:
         self._settings = settings
         self._offered = _offered_outputs(settings)
 
-        self._lanes = Lanes(settings)
-        self._capacity = Capacity(settings, self._lanes)
+        self._capacity = Capacity(settings)
 
         self._recorder = None
         if settings.log is not None:
@@ -127,6 +126,7 @@ class _Service:
     @asynccontextmanager
     async def lifespan(self, _: Starlette) -> AsyncIterator[None]:
         yield
+        self.checker.workers.close()
         if self._monitor is not None:
             await self._monitor.close()
         if self._recorder is not None:
@@ -183,16 +183,10 @@ class _Service:
         query = read_query(request, checker, self._settings)
         offered = self._offered + checker.signals if query.explain else self._offered
 
-        def decode(meter: Meter) -> protocol.Inference:
-            content = body.inflated(self._settings, meter)
-            return protocol.decode(
-                content, json_length, offered, checker.preprocessing, self._settings, meter
-            )
-
         with self._capacity.place() as share:
             body = await self._capacity.read_body(request, share)
-            seconds = len(body.content) * PER_BYTE if body.encoding == "identity" else _OFF_THE_LOOP
-            inference = await self._lanes.run(decode, seconds)
+            decode = partial(decode_tensor, body, json_length, offered, self._settings)
+            inference = await checker.workers.run(decode)
             checked = await self._check(request, checker, inference.submission, share, query)
 
         content, headers = protocol.encode(name, inference, self._answer(checked))
@@ -204,14 +198,10 @@ class _Service:
         checker = self.checker
         query = read_query(request, checker, self._settings)
 
-        def decode(meter: Meter) -> Submission:
-            content = body.inflated(self._settings, meter)
-            return uploads.decode(content, boundary, checker.preprocessing, self._settings, meter)
-
         with self._capacity.place() as share:
             body = await self._capacity.read_body(request, share)
             boundary = forms.boundary_of(request.headers.get("content-type", ""))
-            submission = await self._lanes.run(decode, _OFF_THE_LOOP)
+            submission = await checker.workers.run(partial(decode_form, body, boundary, self._settings))
             checked = await self._check(request, checker, submission, share, query)
 
         results = [self._result(row, query) for row in self._answer(checked)]
@@ -219,7 +209,7 @@ class _Service:
 
     def _checker_of(self, guard: Guard) -> Checker:
         released = None if self._monitor is None else self._monitor.released
-        return Checker(guard, self._settings.request_images, self.counts.batches.observe, released)
+        return Checker(guard, self._settings, self.counts.batches.observe, released)
 
     def _model_name(self, request: Request) -> str:
         name = request.path_params["name"]

@@ -1,21 +1,21 @@
-"""Checking the images of concurrent requests together, on one thread that owns the model."""
+"""Answering concurrent requests together, on the one thread that owns the model, or the monitor's store."""
 
 import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
-import torch
-from torch import Tensor
-
-from depthguard.guard.verdicts import Verdicts, take
 from depthguard.models.endpoints import Unavailable
 
-# How long the model may stand idle for a fuller batch: a share of the last batch's time, and at most this.
+Request = TypeVar("Request", bound=Sized)  # its length is its number of images
+Answer = TypeVar("Answer")
+
+# How long the thread may stand idle for a fuller batch: a share of the last batch's time, and at most this.
 _PATIENCE = 0.25
 _MOST_SECONDS = 0.05
 
@@ -28,8 +28,8 @@ class CheckFailed(Exception):
 
 @dataclass(frozen=True)
 class _Job:
-    images: Tensor
-    answer: asyncio.Future[Verdicts]
+    request: Any
+    answer: asyncio.Future[Any]
 
     @property
     def wanted(self) -> bool:
@@ -37,7 +37,7 @@ class _Job:
         return not self.answer.cancelled()
 
 
-class Batcher:
+class Batcher(Generic[Request, Answer]):
     """A batch is whatever arrived while the one before it ran, in order, up to ``most`` images.
 
     Clients that wait for an answer before they ask again would settle into two half-size batches that
@@ -50,12 +50,14 @@ class Batcher:
 
     def __init__(
         self,
-        check: Callable[[Tensor], Verdicts],
+        answer_all: Callable[[list[Request]], Sequence[Answer]],
         most: int,
         thread: Executor | None = None,
         released: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        self._check = check
+        self.unanswered = 0  # images
+
+        self._answer_all = answer_all
         self._most = most
         self._thread = thread
         self._released = released
@@ -64,15 +66,16 @@ class Batcher:
         self._arrival = asyncio.Event()
         self._working: asyncio.Task[None] | None = None
 
-    async def check(self, images: Tensor) -> Verdicts:
-        job = _Job(images, asyncio.get_running_loop().create_future())
+    def submit(self, request: Request) -> asyncio.Future[Answer]:
+        job = _Job(request, asyncio.get_running_loop().create_future())
         self._waiting.append(job)
+        self.unanswered += len(request)
         self._arrival.set()
 
         if self._working is None or self._working.done():
             self._working = asyncio.create_task(self._work())
 
-        return await job.answer
+        return job.answer
 
     async def _work(self) -> None:
         while self._waiting:
@@ -80,6 +83,7 @@ class Batcher:
             start = time.monotonic()
             await self._answer(jobs)
             seconds = time.monotonic() - start
+            self.unanswered = self._images_waiting()
 
             expected = len(self._waiting) + len(jobs)
             await self._wait_for_release(seconds)
@@ -103,17 +107,17 @@ class Batcher:
                     await self._arrival.wait()
 
     def _images_waiting(self) -> int:
-        return sum(len(job.images) for job in self._waiting)
+        return sum(len(job.request) for job in self._waiting)
 
     def _take(self) -> list[_Job]:
         """The oldest request, and as many after it as fit in a batch."""
         jobs = [self._waiting.popleft()]
-        size = len(jobs[0].images)
+        size = len(jobs[0].request)
 
-        while self._waiting and size + len(self._waiting[0].images) <= self._most:
+        while self._waiting and size + len(self._waiting[0].request) <= self._most:
             job = self._waiting.popleft()
             jobs.append(job)
-            size += len(job.images)
+            size += len(job.request)
 
         return jobs
 
@@ -123,8 +127,11 @@ class Batcher:
         if not jobs:
             return
 
+        requests = [job.request for job in jobs]
         try:
-            verdicts = await asyncio.get_running_loop().run_in_executor(self._thread, self._check_jobs, jobs)
+            answers = await asyncio.get_running_loop().run_in_executor(
+                self._thread, self._answer_all, requests
+            )
         except Unavailable as error:
             # Each further call would go through all its retries, while the queue waits.
             _log.error("%s", error)
@@ -137,16 +144,15 @@ class Batcher:
                 _fail(jobs)
                 return
         else:
-            _deliver(verdicts, jobs)
+            for job, answer in zip(jobs, answers, strict=True):
+                if job.wanted:
+                    job.answer.set_result(answer)
             return
 
         # Outside the handler, whose traceback would keep the failed batch's memory.
         half = len(jobs) // 2
         await self._answer(jobs[:half])
         await self._answer(jobs[half:])
-
-    def _check_jobs(self, jobs: list[_Job]) -> Verdicts:
-        return self._check(torch.cat([job.images for job in jobs]))
 
 
 def _fail(jobs: list[_Job]) -> None:
@@ -155,11 +161,9 @@ def _fail(jobs: list[_Job]) -> None:
             job.answer.set_exception(CheckFailed())
 
 
-def _deliver(verdicts: Verdicts, jobs: list[_Job]) -> None:
-    """Give each request its own rows of the batch's answer."""
+def spans(parts: Iterable[Sized]) -> Iterator[slice]:
+    """Each part's own rows, once they are joined."""
     start = 0
-    for job in jobs:
-        stop = start + len(job.images)
-        if job.wanted:
-            job.answer.set_result(take(verdicts, slice(start, stop)))
-        start = stop
+    for part in parts:
+        yield slice(start, start + len(part))
+        start += len(part)

@@ -1,4 +1,4 @@
-"""One loaded guard at work: its thread, its batches and its health."""
+"""One loaded guard at work: its workers, its thread, its batches and its health."""
 
 import asyncio
 import time
@@ -14,12 +14,14 @@ from torch import Tensor
 
 from depthguard.guard.guard import Guard, fitted
 from depthguard.guard.rows import SIGNAL
-from depthguard.guard.verdicts import Verdicts
+from depthguard.guard.verdicts import Verdicts, take
 from depthguard.models.endpoints import Unavailable
 from depthguard.numerics.conformal import check_rate
-from depthguard.serving.batching import Batcher
+from depthguard.serving.batching import Batcher, spans
+from depthguard.serving.decoding import workers_for
 from depthguard.serving.drift import ShiftTests
 from depthguard.serving.health import Health
+from depthguard.serving.settings import Settings
 
 _BROKEN_SCORE = np.finfo(np.float32).max  # what a guard gives an image that makes its model output NaN
 
@@ -30,12 +32,13 @@ class Checker:
     def __init__(
         self,
         guard: Guard,
-        batch_size: int,
+        settings: Settings,
         on_batch: Callable[[int], None],
         released: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         self.guard = guard
         self.preprocessing = fitted(guard).classifier.preprocessing
+        self.workers = workers_for(self.preprocessing, settings)
         self.signals: tuple[str, ...] = ()  # the names of the columns that explain a score
         self.checksum: str | None = None
 
@@ -47,11 +50,14 @@ class Checker:
         self._batchers = {}
         for explain in (False, True):
             check = partial(self._check_batch, explain)
-            self._batchers[explain] = Batcher(check, batch_size, self._thread, released)
+            self._batchers[explain] = Batcher(check, settings.request_images, self._thread, released)
 
     def warm_up(self) -> None:
         """The first check compiles kernels, and shows before any client does whether the guard can run."""
-        verdicts = self.guard.check(self._trial_image(), explain=True)
+        with ThreadPoolExecutor(1) as meanwhile:
+            starting = meanwhile.submit(self.workers.start)
+            verdicts = self.guard.check(self._trial_image(), explain=True)
+        starting.result()
 
         self.signals = tuple(SIGNAL + name for name in verdicts.signals)
         self._trial_is_scored = verdicts.score[0] < _BROKEN_SCORE
@@ -69,10 +75,10 @@ class Checker:
     def checked_rate(self, fpr: float) -> float:
         return check_rate(fpr, len(fitted(self.guard).record.calibration))
 
-    async def check(self, images: Tensor, explain: bool) -> Verdicts:
-        return await self._batchers[explain].check(images)
+    async def check(self, images: np.ndarray, explain: bool) -> Verdicts:
+        return await self._batchers[explain].submit(images)
 
-    async def explain(self, images: Tensor) -> tuple[Verdicts, float]:
+    async def explain(self, images: np.ndarray) -> tuple[Verdicts, float]:
         """For images that were already answered. Also gives the seconds that the model spent on them."""
 
         def work() -> tuple[Verdicts, float]:
@@ -81,7 +87,8 @@ class Checker:
 
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
-    def _check_batch(self, explain: bool, images: Tensor) -> Verdicts:
+    def _check_batch(self, explain: bool, requests: list[np.ndarray]) -> list[Verdicts]:
+        images = np.concatenate(requests)
         try:
             verdicts = self._verdicts(images, explain)
         except Unavailable:
@@ -97,11 +104,11 @@ class Checker:
             self.health.saw_failure()
 
         self._on_batch(len(images))
-        return verdicts
+        return [take(verdicts, rows) for rows in spans(requests)]
 
-    def _verdicts(self, images: Tensor, explain: bool) -> Verdicts:
+    def _verdicts(self, images: np.ndarray, explain: bool) -> Verdicts:
         """An answer has a number for every signal."""
-        verdicts = self.guard.check(images, explain=explain)
+        verdicts = self.guard.check(torch.from_numpy(images), explain=explain)
 
         return replace(
             verdicts, signals={name: np.nan_to_num(values) for name, values in verdicts.signals.items()}

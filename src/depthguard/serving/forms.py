@@ -1,41 +1,28 @@
 """The parts of a multipart form, as ``curl -F file=@cat.jpg`` sends one."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass
 from typing import Any
 
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.exceptions import HTTPException
 
 from depthguard.errors import DepthguardError, first_line
-from depthguard.serving import buffers
-from depthguard.serving.buffers import Buffer
-from depthguard.serving.lanes import Meter
 
-_PIECE = 2**15
-_MOST_HEADER_BYTES = 2**13  # in a part
-_MOST_OUTSIDE = 2**12  # bytes before the first boundary, and after the last
 _MOST_FIELDS = 1000
-_CONTROL_CHARACTERS = bytes([*range(9), *range(14, 27), *range(28, 32)])
+_LONGEST_PREAMBLE = 2**12
+_CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 
 # The parser also logs each error that it raises, which would let any sender fill the server's log.
 logging.getLogger("python_multipart").setLevel(logging.ERROR)
 
 
-@dataclass
+@dataclass(frozen=True)
 class FormPart:
-    headers: bytearray = field(default_factory=bytearray)  # a line for each
-    content: Buffer = field(default_factory=Buffer)
-
-    def header(self, name: bytes) -> tuple[bytes, dict[bytes, bytes]]:
-        """Its value, and the options that follow."""
-        for line in bytes(self.headers).split(b"\n"):
-            key, _, value = line.partition(b":")
-            if key.lower() == name:
-                return parse_options_header(value)
-
-        return b"", {}
+    name: str  # of its file, or else of its field
+    is_declared_a_file: bool
+    content: bytes
 
 
 def boundary_of(content_type: str) -> bytes:
@@ -50,20 +37,33 @@ def boundary_of(content_type: str) -> bytes:
     return options[b"boundary"]
 
 
-def parse(body: bytes, boundary: bytes, most_files: int, meter: Meter) -> list[FormPart]:
+def parse(body: bytes, boundary: bytes, most_files: int) -> list[FormPart]:
     """Parsing stops early if there are far more parts than ``most_files``."""
-    _check_ends(body, boundary, meter)
+    _check_ends(body, boundary)
 
     parts: list[FormPart] = []
+    names: list[bytes] = []  # of a part's headers. Given a whole body, the parser splits none
+    headers: dict[bytes, bytes] = {}
+    pieces: list[bytes] = []
     ended: list[bool] = []
-    try:
-        parser = MultipartParser(boundary, _callbacks(parts, lambda: ended.append(True)))
-        for start in range(0, len(body), _PIECE):
-            parser.write(body[start : start + _PIECE])
-            meter.give_way()
 
-            if len(parts) > most_files + _MOST_FIELDS:
-                raise HTTPException(413, f"too many images or fields: the limit is {most_files} images")
+    def end_part() -> None:
+        parts.append(_part(headers, b"".join(pieces)))
+        headers.clear()
+        pieces.clear()
+
+        if len(parts) > most_files + _MOST_FIELDS:
+            raise HTTPException(413, f"too many images or fields: the limit is {most_files} images")
+
+    callbacks: Any = {
+        "on_header_field": lambda data, start, end: names.append(data[start:end].lower()),
+        "on_header_value": lambda data, start, end: headers.setdefault(names.pop(), data[start:end]),
+        "on_part_data": lambda data, start, end: pieces.append(data[start:end]),
+        "on_part_end": end_part,
+        "on_end": lambda: ended.append(True),
+    }
+    try:
+        MultipartParser(boundary, callbacks).write(body)
     except ValueError as error:
         raise unreadable(first_line(error).rstrip(".")) from None
 
@@ -73,8 +73,8 @@ def parse(body: bytes, boundary: bytes, most_files: int, meter: Meter) -> list[F
     return parts
 
 
-def is_text(content: bytes, meter: Meter) -> bool:
-    return not buffers.holds_any(content, _CONTROL_CHARACTERS, meter)
+def is_text(content: bytes) -> bool:
+    return _CONTROL_CHARACTER.search(content) is None
 
 
 def unreadable(reason: str) -> DepthguardError:
@@ -83,40 +83,26 @@ def unreadable(reason: str) -> DepthguardError:
     )
 
 
-def _check_ends(body: bytes, boundary: bytes, meter: Meter) -> None:
+def _check_ends(body: bytes, boundary: bytes) -> None:
     """The parser passes over what lies outside the boundaries, and another parser may not."""
-    delimiter = b"--" + boundary
-    closing = b"\r\n" + delimiter + b"--"
-
-    first = body.find(delimiter + b"\r\n", 0, _MOST_OUTSIDE)
-    last = buffers.find(body, closing, meter)
-    if first < 0:
+    before, opening, _ = body.partition(b"--" + boundary + b"\r\n")
+    if not opening:
         raise unreadable("it does not start with its boundary")
-    if last < 0:
+
+    _, closing, after = body.partition(b"\r\n--" + boundary + b"--")
+    if not closing:
         raise unreadable("it lacks its closing boundary")
 
-    end = last + len(closing)
-    has_more = len(body) - end > _MOST_OUTSIDE or bool(body[end:].strip())
-    starts_a_line = first == 0 or body.endswith(b"\r\n", 0, first)
-    if not starts_a_line or not is_text(body[:first], meter) or has_more:
+    is_preamble = len(before) < _LONGEST_PREAMBLE and before[-2:] in (b"", b"\r\n") and is_text(before)
+    if not is_preamble or after.strip():
         raise unreadable("it has data outside its boundaries")
 
 
-def _callbacks(parts: list[FormPart], on_end: Callable[[], None]) -> Any:
-    def add_to_headers(text: bytes) -> None:
-        parts[-1].headers += text
-        if len(parts[-1].headers) > _MOST_HEADER_BYTES:
-            raise ValueError("a part's headers are too long")
+def _part(headers: dict[bytes, bytes], content: bytes) -> FormPart:
+    _, options = parse_options_header(headers.get(b"content-disposition"))
+    kind, _ = parse_options_header(headers.get(b"content-type"))
 
-    def on_header_value(data: bytes, start: int, end: int) -> None:
-        is_first_piece = b":" not in parts[-1].headers.rpartition(b"\n")[2]
-        add_to_headers((b":" if is_first_piece else b"") + data[start:end])
+    name = options.get(b"filename", options.get(b"name", b""))
+    is_declared = b"filename" in options or kind.lower().startswith((b"image/", b"multipart/"))
 
-    return {
-        "on_part_begin": lambda: parts.append(FormPart()),
-        "on_header_field": lambda data, start, end: add_to_headers(data[start:end]),
-        "on_header_value": on_header_value,
-        "on_header_end": lambda: add_to_headers(b"\n"),
-        "on_part_data": lambda data, start, end: parts[-1].content.write(data[start:end]),
-        "on_end": on_end,
-    }
+    return FormPart(name.decode(errors="replace"), is_declared, content)

@@ -14,17 +14,13 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
-import torch
 from msgspec import Meta, Struct
-from torch import Tensor
 
 from depthguard.data.arrays import as_batch
 from depthguard.errors import DepthguardError, first_line
 from depthguard.guard.rows import Row
 from depthguard.models.preprocessing import Preprocessing, Shape
-from depthguard.serving import json_tensors
 from depthguard.serving.admission import check_images, check_pixels, check_sides
-from depthguard.serving.lanes import PER_BYTE, PER_IMAGE, PER_JSON_BYTE, PER_PIXEL, Meter
 from depthguard.serving.settings import Settings
 from depthguard.serving.submissions import Submission
 
@@ -35,6 +31,7 @@ MONITOR_OUTPUTS = {"probing": "BOOL", "monitored": "BOOL"}
 _DATATYPES = OUTPUTS | MONITOR_OUTPUTS
 _DTYPES = {"BOOL": "?", "UINT8": "u1", "INT64": "<i8", "FP32": "<f4", "FP64": "<f8"}
 _LAYOUTS = "give FP32 N×C×H×W in [0, 1], or UINT8 N×H×W×C"
+_LONGEST_ID = 2**16
 
 _Size = Annotated[int, Meta(ge=0)]
 
@@ -60,7 +57,7 @@ class _Input(_Parametrised):
     name: Literal["images"]
     datatype: Literal["FP32", "UINT8"]
     shape: Annotated[list[_Size], Meta(max_length=8)]
-    data: Annotated[list[None], Meta(max_length=0)] | None = None  # its values are cut out beforehand
+    data: Any = None
 
 
 class _Output(_Parametrised):
@@ -69,7 +66,7 @@ class _Output(_Parametrised):
 
 class _Request(_Parametrised):
     inputs: Annotated[list[_Input], Meta(min_length=1, max_length=1)]
-    id: str | None = None
+    id: Annotated[str, Meta(max_length=_LONGEST_ID)] | None = None
     outputs: list[_Output] | None = None
 
 
@@ -120,28 +117,21 @@ def decode(
     offered: Sequence[str],
     preprocessing: Preprocessing,
     settings: Settings,
-    meter: Meter,
 ) -> Inference:
     """Read a request. ``json_length`` is the header's value, and ``offered`` the outputs it may ask for."""
     end = len(body) if json_length is None else _json_end(json_length, len(body))
-    meter.expect(end * PER_JSON_BYTE + len(body) * PER_BYTE)
-
-    request, data = _parse(body[:end], meter)
+    request = _parse(body[:end])
     outputs = _chosen_outputs(request, offered)
 
     tensor = request.inputs[0]
     raw = memoryview(body)[end:]
-    _check_consistent(tensor, data, raw)
-    _check_cost(tensor, preprocessing, settings, meter)
+    _check_consistent(tensor, raw)
 
-    dtype = np.dtype(_DTYPES[tensor.datatype])
-    if tensor.data is None:
-        values = np.frombuffer(raw, dtype).reshape(tensor.shape)
-    else:
-        values = json_tensors.read_values(data, tensor.shape, dtype, meter)
+    values = _from_bytes(tensor, raw) if tensor.data is None else _from_json(tensor)
+    _check_size(values, settings)
 
     digests = [hashlib.sha256(image).hexdigest() for image in values] if settings.log else []
-    submission = Submission(_as_readings(values, preprocessing), [1] * len(values), digests)
+    submission = Submission(as_batch(values, preprocessing).numpy(), [1] * len(values), digests)
 
     return Inference(request.id, submission, outputs)
 
@@ -171,11 +161,9 @@ def encode(name: str, request: Inference, rows: Sequence[Row]) -> tuple[bytes, d
     return b"".join([head, *tensors]), headers
 
 
-def _parse(head: bytes, meter: Meter) -> tuple[_Request, memoryview]:
-    """The request, and the text of its 'data'."""
+def _parse(text: bytes) -> _Request:
     try:
-        rest, data = json_tensors.split(head, meter)
-        return msgspec.convert(_JSON.decode(rest.decode()), _Request), data
+        return msgspec.convert(json.loads(text, object_pairs_hook=_without_repeats), _Request)
     except DepthguardError:
         raise
     except msgspec.ValidationError as error:
@@ -196,9 +184,6 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         raise DepthguardError("a JSON object has the same key twice: give each once")
 
     return members
-
-
-_JSON = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 
 def _json_end(header: str, size: int) -> int:
@@ -228,16 +213,7 @@ def _chosen_outputs(request: _Request, offered: Sequence[str]) -> dict[str, bool
     return chosen
 
 
-def _as_readings(values: np.ndarray, preprocessing: Preprocessing) -> Tensor:
-    """``as_batch``, with a short cut for the commonest request. Each call of torch gives up Python's lock."""
-    channels, height, width = preprocessing.shape
-    if values.dtype != np.uint8 or values.shape[1:] != (height, width, channels):
-        return as_batch(values, preprocessing)
-
-    return torch.from_numpy(np.divide(values.transpose(0, 3, 1, 2), 255, dtype=np.float32, order="C"))
-
-
-def _check_consistent(tensor: _Input, data: memoryview, raw: memoryview) -> None:
+def _check_consistent(tensor: _Input, raw: memoryview) -> None:
     if len(tensor.shape) != 4 or not all(0 < side < 2**32 for side in tensor.shape):
         raise DepthguardError(f"wrong shape {tensor.shape}: {_LAYOUTS}, with at least one image")
 
@@ -249,29 +225,47 @@ def _check_consistent(tensor: _Input, data: memoryview, raw: memoryview) -> None
             f"{len(raw)} bytes follow the JSON but binary_data_size is {declared}: check {JSON_LENGTH}"
         )
 
-    count = math.prod(tensor.shape)
-    if declared is None:
-        if 2 * count > len(data):  # a digit and a comma for each
-            raise json_tensors.wrong_shape(tensor.shape)
-        return
 
-    needed = count * np.dtype(_DTYPES[tensor.datatype]).itemsize
-    if declared != needed:
+def _from_bytes(tensor: _Input, raw: memoryview) -> np.ndarray:
+    dtype = np.dtype(_DTYPES[tensor.datatype])
+
+    needed = math.prod(tensor.shape) * dtype.itemsize
+    if len(raw) != needed:
         raise DepthguardError(
             f"{tensor.datatype} of shape {tensor.shape} takes {needed} bytes, not "
-            f"{declared}: check the shape and the datatype"
+            f"{len(raw)}: check the shape and the datatype"
         )
 
+    return np.frombuffer(raw, dtype).reshape(tensor.shape)
 
-def _check_cost(tensor: _Input, preprocessing: Preprocessing, settings: Settings, meter: Meter) -> None:
-    count = tensor.shape[0]
-    _, height, width = sorted(tensor.shape[1:])  # the channels may be at either end
 
-    check_images(count, settings)
-    check_pixels(count * height * width, settings)
+def _from_json(tensor: _Input) -> np.ndarray:
+    """The protocol allows the values flat, in row-major order, or nested."""
+    try:
+        values = np.array(tensor.data)
+    except ValueError:  # the lists are ragged
+        values = np.array(None)
+    if values.dtype.kind not in "iuf":
+        raise DepthguardError("'data' is not an array of pixel values: give numbers, flat or nested")
+
+    # Any other nesting is another layout, which reshaping would scramble.
+    is_in_order = values.ndim <= 2 or list(values.shape) == tensor.shape[-values.ndim :]
+    if not is_in_order or values.size != math.prod(tensor.shape):
+        raise DepthguardError(
+            f"'data' does not have the shape {tensor.shape}: make them agree, and give numbers, flat or nested"
+        )
+
+    with np.errstate(over="ignore", invalid="ignore"):  # infinite pixels are refused with other bad values
+        pixels = values.astype(_DTYPES[tensor.datatype])
+    if tensor.datatype == "UINT8" and (pixels != values).any():
+        raise DepthguardError("UINT8 data must be whole numbers from 0 to 255: send fractions as FP32")
+
+    return pixels.reshape(tensor.shape)
+
+
+def _check_size(values: np.ndarray, settings: Settings) -> None:
+    _, height, width = sorted(values.shape[1:])  # the channels may be at either end
+
+    check_images(len(values), settings)
+    check_pixels(len(values) * height * width, settings)
     check_sides(width, height)
-
-    seconds = height * width * PER_PIXEL
-    if [height, width] != sorted(preprocessing.shape[1:]):
-        seconds += PER_IMAGE + math.prod(preprocessing.shape[1:]) * PER_PIXEL
-    meter.expect(count * seconds)

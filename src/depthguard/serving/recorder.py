@@ -5,20 +5,20 @@ import logging
 import math
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
-import torch
+import numpy as np
 from starlette.requests import Request
-from torch import Tensor
 
 from depthguard.errors import first_line
 from depthguard.guard.rows import Row
-from depthguard.monitor.marks import LINKS
+from depthguard.monitor.marks import LINKS, Marks
 from depthguard.serving.checker import Checker
 from depthguard.serving.log_files import STRIP_IMAGES
-from depthguard.serving.submissions import Checked
+from depthguard.serving.submissions import Submission
 from depthguard.serving.verdict_log import VerdictLog
 
 _COLUMNS = (
@@ -39,10 +39,19 @@ _log = logging.getLogger("depthguard")
 
 
 @dataclass(frozen=True)
+class Checked:
+    submission: Submission
+    checker: Checker
+    rows: Sequence[Row]  # one for each image
+    worst: np.ndarray  # the most suspicious reading of each image
+    marks: Marks | None  # None if there is no monitor, or it was not consulted
+
+
+@dataclass(frozen=True)
 class _Unexplained:
     checker: Checker
     digest: str
-    image: Tensor
+    image: np.ndarray
 
 
 class Recorder:
@@ -77,9 +86,9 @@ class Recorder:
 
             is_in_a_strip = self._joins_a_strip(row, digest)
             if row.flagged:
-                self._keep(checker, digest, submission.readings[checked.worst[image]].clone())
+                self._keep(checker, digest, submission.readings[checked.worst[image]].copy())
             elif is_in_a_strip:
-                self._keep_pixels(checker, digest, _marked_reading(checked, image).clone())
+                self._keep_pixels(checker, digest, _marked_reading(checked, image).copy())
 
         self._last_answer = time.monotonic()
 
@@ -106,10 +115,10 @@ class Recorder:
         kept.add(digest)
         return True
 
-    def _keep_pixels(self, checker: Checker, digest: str, image: Tensor) -> None:
-        self.log.add_image(digest, image.numpy(), may_be_png=checker.preprocessing.keeps_sized_files)
+    def _keep_pixels(self, checker: Checker, digest: str, image: np.ndarray) -> None:
+        self.log.add_image(digest, image, may_be_png=checker.preprocessing.keeps_sized_files)
 
-    def _keep(self, checker: Checker, digest: str, image: Tensor) -> None:
+    def _keep(self, checker: Checker, digest: str, image: np.ndarray) -> None:
         self._keep_pixels(checker, digest, image)
         if not checker.signals:
             return
@@ -136,7 +145,7 @@ class Recorder:
 
     async def _explain(self, batch: list[_Unexplained]) -> float:
         checker = batch[0].checker
-        verdicts, seconds = await checker.explain(torch.stack([item.image for item in batch]))
+        verdicts, seconds = await checker.explain(np.stack([item.image for item in batch]))
 
         for image, item in enumerate(batch):
             row = Row.of(verdicts, image, guard=checker.checksum)
@@ -145,7 +154,7 @@ class Recorder:
         return seconds
 
 
-def _marked_reading(checked: Checked, image: int) -> Tensor:
+def _marked_reading(checked: Checked, image: int) -> np.ndarray:
     assert checked.marks is not None
     first = sum(checked.submission.counts[:image])
 

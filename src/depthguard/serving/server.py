@@ -10,9 +10,12 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from depthguard.errors import DepthguardError, first_line, warn
-from depthguard.serving.connections import KEEP_ALIVE_SECONDS, Connection
-from depthguard.serving.process import avoid_pauses
+from depthguard.serving.collection import spare_what_lasts
 from depthguard.serving.settings import TOKEN_VARIABLE, Settings
+
+# Longer than load balancers keep an idle connection, so that they never write to a closed one.
+_KEEP_ALIVE_SECONDS = 75
+_SHUTDOWN_SECONDS = 20  # Kubernetes waits for 30, and the log and the history are still to be written
 
 
 def listen(host: str, port: int, settings: Settings) -> socket.socket:
@@ -38,12 +41,12 @@ def listen(host: str, port: int, settings: Settings) -> socket.socket:
 def make_server(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
-        http=Connection,
         lifespan="on",
         ws="none",
         log_level="error",  # any sender could fill the disk with warnings
         server_header=False,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
 
     return uvicorn.Server(config)
@@ -53,7 +56,7 @@ def run(app: ASGIApp, listener: socket.socket, announce: Callable[[str], None]) 
     """On SIGTERM or SIGINT, stop listening, answer what was accepted, and return."""
     server = make_server(app)
     server.config.load()
-    avoid_pauses()
+    spare_what_lasts()
 
     def stop(*_: object) -> None:
         server.should_exit = True

@@ -12,6 +12,7 @@ from depthguard.monitor.settings import MonitorSettings
 TOKEN_VARIABLE = "DEPTHGUARD_TOKEN"
 
 _HOUR = 3600
+_READINGS_OF_A_STILL = 3  # with transparency
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _SECRET_HEADERS = ("authorization", "proxy-authorization", "cookie")
 
@@ -98,3 +99,7 @@ class Settings:
     def request_images(self) -> int:
         """A request that is larger than the queue could never be accepted."""
         return min(self.max_images, self.max_queue)
+
+    @property
+    def request_readings(self) -> int:
+        return min(_READINGS_OF_A_STILL * self.max_images, self.max_queue)

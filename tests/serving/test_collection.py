@@ -1,7 +1,7 @@
 import gc
 import weakref
 
-from depthguard.serving import process
+from depthguard.serving import collection
 
 
 class Guard:
@@ -10,16 +10,15 @@ class Guard:
 
 
 def test_a_guard_that_was_spared_is_freed_after_a_reload(monkeypatch):
-    monkeypatch.setattr(process.Image.core, "set_block_size", lambda size: None)
-    monkeypatch.setattr(process.threading.Timer, "start", lambda timer: None)
+    monkeypatch.setattr(collection.threading.Timer, "start", lambda timer: None)
     guard = Guard()
     watched = weakref.ref(guard)
 
-    process.avoid_pauses()
+    collection.spare_what_lasts()
     del guard
     gc.collect()
     was_spared = watched() is not None
 
-    process.release_old_guard()
+    collection.release_old_guard()
     gc.collect()
     assert was_spared and watched() is None

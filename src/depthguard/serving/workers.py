@@ -1,0 +1,236 @@
+"""Worker processes that decode requests, with limits on their time and memory.
+
+A request goes to a quick worker first. If it fails there, it gets one more try in the slow worker, whose
+outcome stands. So a costly request holds a quick worker only briefly, and then waits behind its like.
+"""
+
+import asyncio
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from queue import LifoQueue
+from typing import Any, TypeVar
+
+import cloudpickle
+import torch
+from starlette.exceptions import HTTPException
+
+from depthguard.errors import DepthguardError, first_line
+from depthguard.models.picture_functions import probe_picture
+from depthguard.models.preprocessing import Preprocessing
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Limits:
+    workers: int
+    requests: int  # that are being decoded, or wait for it
+    seconds: float  # of processor time, after which a request is interrupted
+    deadline: float  # seconds by the clock, after which its worker is killed
+    memory: int  # bytes beyond those of an idle worker. Only Linux enforces it
+    niceness: int  # so that the model comes first
+
+
+class Workers:
+    """``run(work)`` gives ``work(preprocessing)``, as a worker computes it. Call ``start`` first."""
+
+    def __init__(self, preprocessing: Preprocessing, quick: Limits, slow: Limits) -> None:
+        try:
+            pickled = cloudpickle.dumps(preprocessing)
+        except Exception as error:
+            raise DepthguardError(
+                f"cannot send {preprocessing.resize} to a worker process ({first_line(error)}): "
+                "define it in a module that can be imported"
+            ) from error
+
+        self._quick = _Pool(pickled, quick)
+        self._slow = _Pool(pickled, slow)
+
+    def start(self) -> None:
+        workers = self._quick.workers + self._slow.workers
+        with ThreadPoolExecutor(len(workers)) as threads:
+            list(threads.map(_Worker.start, workers))
+
+    def close(self) -> None:
+        for worker in self._quick.workers + self._slow.workers:
+            worker.stop()
+
+    async def run(self, work: Callable[[Preprocessing], T]) -> T:
+        with suppress(Exception):
+            return await self._quick.run(work)
+
+        return await self._slow.run(work)
+
+
+class _Pool:
+    """A thread waits on each busy worker."""
+
+    def __init__(self, preprocessing: bytes, limits: Limits) -> None:
+        self.workers = [_Worker(preprocessing, limits) for _ in range(limits.workers)]
+
+        self._room = limits.requests
+        self._threads = ThreadPoolExecutor(limits.workers, "depthguard-decoding")
+        self._idle: LifoQueue[_Worker] = LifoQueue()
+        for worker in self.workers:
+            self._idle.put(worker)
+
+    async def run(self, work: Callable[[Preprocessing], T]) -> T:
+        if not self._room:
+            raise HTTPException(503, "the decoders are busy: try again shortly", {"Retry-After": "1"})
+
+        self._room -= 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, self._run, work)
+        finally:
+            self._room += 1
+
+    def _run(self, work: Callable[[Preprocessing], T]) -> T:
+        worker = self._idle.get()
+        try:
+            return worker.run(work)
+        finally:
+            self._idle.put(worker)
+
+
+class _Worker:
+    def __init__(self, preprocessing: bytes, limits: Limits) -> None:
+        self._preprocessing = preprocessing
+        self._limits = limits
+        self._process: Any = None
+
+    def start(self) -> None:
+        context = _context()
+        self._line, far_end = context.Pipe()
+        with far_end:
+            process = context.Process(target=_serve, args=(far_end, self._limits), daemon=True)
+            process.start()
+
+        self._process = process
+        self._line.send_bytes(self._preprocessing)
+        if failure := self._line.recv():
+            self.stop()
+            raise DepthguardError(f"a worker process cannot run the preprocessing: {failure}")
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            process.kill()
+            process.join()
+
+    def run(self, work: Callable[[Preprocessing], T]) -> T:
+        if self._process is None or not self._process.is_alive():
+            self.start()
+
+        try:
+            self._line.send_bytes(pickle.dumps(work))
+            if not self._line.poll(self._limits.deadline):
+                self.stop()
+                raise _too_costly("time")
+            result, error = pickle.loads(self._line.recv_bytes())
+        except (EOFError, OSError):
+            self.stop()
+            raise DepthguardError("the request made its decoder crash: check its images") from None
+
+        if error is not None:
+            raise error
+
+        return result
+
+
+def _context() -> Any:
+    """Workers that are forked from one server share torch, and start at once. It needs a temporary folder."""
+    with suppress(ValueError, FileNotFoundError):
+        tempfile.gettempdir()
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["depthguard.serving.decoding"])
+        return context
+
+    return multiprocessing.get_context("spawn")
+
+
+def _too_costly(resource: str) -> HTTPException:
+    return HTTPException(
+        413, f"the request takes too much {resource} to decode: send fewer or plainer images"
+    )
+
+
+# In the worker
+
+
+class _Interrupted(BaseException):
+    """It is no Exception, which decoders would catch."""
+
+
+def _serve(line: Connection, limits: Limits) -> None:
+    """Until the service closes the line, or dies."""
+    for name in ("SIGINT", "SIGHUP"):  # a terminal sends these to workers too
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    torch.set_num_threads(1)
+
+    try:
+        preprocessing: Preprocessing = pickle.loads(line.recv_bytes())
+        if preprocessing.resize is not None:  # its libraries load before any limit holds
+            preprocessing.resize(probe_picture(preprocessing.shape[1:], "RGB"), preprocessing.size)
+    except Exception as error:
+        line.send(first_line(error))
+        return
+
+    if sys.platform == "linux":
+        _limit_memory(limits.memory)
+    if hasattr(os, "nice"):
+        os.nice(limits.niceness)
+
+    with suppress(EOFError, OSError):
+        line.send(None)
+        while True:
+            line.send_bytes(_outcome(line.recv_bytes(), preprocessing, limits))
+
+
+def _outcome(work: bytes, preprocessing: Preprocessing, limits: Limits) -> bytes:
+    """The result and the error, pickled."""
+    try:
+        with _interrupted_after(limits.seconds):
+            return pickle.dumps((pickle.loads(work)(preprocessing), None))
+    except _Interrupted:
+        return pickle.dumps((None, _too_costly("time")))
+    except MemoryError:
+        return pickle.dumps((None, _too_costly("memory")))
+    except Exception as error:
+        return pickle.dumps((None, error))
+
+
+@contextmanager
+def _interrupted_after(seconds: float) -> Iterator[None]:
+    def interrupt(*_: object) -> None:
+        raise _Interrupted
+
+    if not hasattr(signal, "setitimer"):
+        yield
+        return
+
+    signal.signal(signal.SIGPROF, interrupt)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _limit_memory(growth: int) -> None:
+    import resource
+
+    pages = int(Path("/proc/self/statm").read_text().split()[5])
+    _, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    with suppress(ValueError):  # the operator's own limit is lower
+        resource.setrlimit(resource.RLIMIT_DATA, (pages * resource.getpagesize() + growth, hard))
