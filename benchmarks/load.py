@@ -15,11 +15,13 @@ import os
 import subprocess
 import sys
 import time
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -147,11 +149,12 @@ def beside_abuse(
     server: Server, name: str, images: np.ndarray, seconds: float
 ) -> tuple[list[Exchange], list[Exchange], float]:
     """One client's exchanges before the abuse and during it, and the server's highest memory."""
-    before = asyncio.run(run_clients(server.port, images, 1, seconds))
+    honest = partial(run_clients, server.port, images, 1, compressed=True)  # so that it needs a worker too
+    before = asyncio.run(honest(seconds))
 
     with abused(server.port, name), ThreadPoolExecutor(1) as pool:
-        asyncio.run(run_clients(server.port, images, 1, 0.1))  # waits until the abuse has been taken in
-        during = pool.submit(asyncio.run, run_clients(server.port, images, 1, seconds))
+        asyncio.run(honest(0.1))  # waits until the abuse has been taken in
+        during = pool.submit(asyncio.run, honest(seconds))
         memory = server.memory()
         while not wait([during], timeout=0.02).done:
             memory = max(memory, server.memory())
@@ -198,7 +201,9 @@ def serving(guard: dg.Guard, monitor: bool, device: str) -> Iterator[Server]:
                 process.terminate()
 
 
-async def run_clients(port: int, images: np.ndarray, clients: int, seconds: float) -> list[Exchange]:
+async def run_clients(
+    port: int, images: np.ndarray, clients: int, seconds: float, compressed: bool = False
+) -> list[Exchange]:
     """Bare sockets leave the processor to the server."""
     numbers = itertools.count()
     exchanges = []
@@ -210,7 +215,7 @@ async def run_clients(port: int, images: np.ndarray, clients: int, seconds: floa
         while time.perf_counter() < end:
             number = next(numbers)
             start = time.perf_counter()
-            writer.write(request(number, images[number % len(images)]))
+            writer.write(request(number, images[number % len(images)], compressed))
             try:
                 answer = await asyncio.wait_for(read_answer(reader), TIMEOUT)
             except (OSError, EOFError):
@@ -227,7 +232,7 @@ async def run_clients(port: int, images: np.ndarray, clients: int, seconds: floa
     return exchanges
 
 
-def request(number: int, image: np.ndarray) -> bytes:
+def request(number: int, image: np.ndarray, compressed: bool) -> bytes:
     tensor = {
         "name": "images",
         "datatype": "UINT8",
@@ -235,12 +240,15 @@ def request(number: int, image: np.ndarray) -> bytes:
         "parameters": {"binary_data_size": image.size},
     }
     head = json.dumps({"id": str(number), "inputs": [tensor]})
+    body = head.encode() + image.tobytes()
+    if compressed:
+        body = zlib.compress(body)
 
     return (
         f"POST /v2/models/guard/infer HTTP/1.1\r\nHost: 127.0.0.1\r\n"
-        f"Content-Length: {len(head) + image.size}\r\n"
-        f"Inference-Header-Content-Length: {len(head)}\r\n\r\n{head}"
-    ).encode() + image.tobytes()
+        f"Content-Length: {len(body)}\r\nContent-Encoding: {'deflate' if compressed else 'identity'}\r\n"
+        f"Inference-Header-Content-Length: {len(head)}\r\n\r\n"
+    ).encode() + body
 
 
 async def read_answer(reader: asyncio.StreamReader) -> dict[str, Any] | None:

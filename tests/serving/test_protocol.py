@@ -212,7 +212,7 @@ def test_bytes_become_the_pixels_of_an_offline_check():
     body = json.dumps({"inputs": [tensor]}).encode()
     preprocessing = Preprocessing(channels=3, size=(8, 16))
 
-    request = protocol.decode(body, None, OUTPUTS, preprocessing, Settings())
+    request = protocol.decode(None, OUTPUTS, body, preprocessing, Settings())
     assert np.array_equal(request.submission.readings, x.transpose(0, 3, 1, 2) / np.float32(255))
 
 
@@ -227,7 +227,7 @@ def test_any_value_in_any_field_is_read_or_refused_in_one_line(field, value):
     tensor = {"name": "images", "datatype": "UINT8", "shape": [1, 1, 1, 1], "data": [0]} | {field: value}
     body = json.dumps({"inputs": [tensor]}).encode()
     try:
-        request = protocol.decode(body, None, OUTPUTS, Preprocessing(channels=1, size=(1, 1)), Settings())
+        request = protocol.decode(None, OUTPUTS, body, Preprocessing(channels=1, size=(1, 1)), Settings())
     except DepthguardError as error:
         assert "\n" not in str(error)
     else:
@@ -244,7 +244,7 @@ def test_any_nesting_keeps_the_order_of_its_values_or_is_refused(data, width):
     written = [int(character) for character in json.dumps(data) if character.isdigit()]
 
     try:
-        request = protocol.decode(body, None, OUTPUTS, Preprocessing(channels=1, size=(1, width)), Settings())
+        request = protocol.decode(None, OUTPUTS, body, Preprocessing(channels=1, size=(1, width)), Settings())
     except DepthguardError:
         assert data != written or len(written) != width
     else:

@@ -1,4 +1,4 @@
-"""The processes that decode requests. Their work is defined in the source or the standard library."""
+"""The processes that decode requests."""
 
 import asyncio
 import multiprocessing
@@ -20,11 +20,14 @@ from depthguard import DepthguardError
 from depthguard.models.named_code import NamedFunction
 from depthguard.models.preprocessing import Preprocessing
 from depthguard.serving import workers as module
+from depthguard.serving.settings import Settings
 from depthguard.serving.workers import Limits, Workers
 
 PLAIN = Preprocessing(channels=3, size=(8, 8))
-QUICK = Limits(workers=1, requests=8, seconds=0.2, deadline=30, memory=2**26, niceness=1)
-SLOW = Limits(workers=1, requests=2, seconds=2, deadline=30, memory=2**28, niceness=2)
+QUICK = Limits(
+    Settings(token=None), workers=1, requests=8, seconds=0.2, deadline=30, memory=2**26, niceness=1
+)
+SLOW = Limits(Settings(token=None), workers=1, requests=2, seconds=2, deadline=30, memory=2**28, niceness=2)
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits")
 
@@ -36,11 +39,13 @@ class Evaluated:
         self.text = text
 
     def __reduce__(self):
-        return partial(eval, f"lambda p, os=__import__('os'), time=__import__('time'): {self.text}"), ()
+        return partial(
+            eval, f"lambda content, p, settings, os=__import__('os'), time=__import__('time'): {self.text}"
+        ), ()
 
 
 def run(workers, text):
-    return asyncio.run(workers.run(Evaluated(text)))
+    return asyncio.run(workers.run(Evaluated(text), []))
 
 
 def niceness(workers, text="0"):
@@ -88,7 +93,7 @@ def test_a_worker_that_dies_or_overruns_fails_its_own_request_and_is_replaced(st
 
     async def with_others():
         works = [Evaluated(work), Evaluated("p.size"), Evaluated("p.size")]
-        return await asyncio.gather(*map(workers.run, works), return_exceptions=True)
+        return await asyncio.gather(*(workers.run(work, []) for work in works), return_exceptions=True)
 
     failure, *others = asyncio.run(with_others())
 
@@ -107,11 +112,11 @@ def test_costly_requests_hold_up_only_their_like(started, tmp_path):
     )
 
     async def main():
-        costly = [asyncio.create_task(workers.run(Evaluated(f"len({waiting})"))) for _ in range(3)]
+        costly = [asyncio.create_task(workers.run(Evaluated(f"len({waiting})"), [])) for _ in range(3)]
         (refused,), held = await asyncio.wait(costly, return_when=asyncio.FIRST_COMPLETED)
 
         assert refused.exception().status_code == 503
-        assert await workers.run(Evaluated("p.size")) == (8, 8)
+        assert await workers.run(Evaluated("p.size"), []) == (8, 8)
 
         (tmp_path / "go").touch()
         assert await asyncio.gather(*held) == [2, 2]
@@ -127,7 +132,8 @@ def test_a_named_function_finds_its_neighbours_and_may_hold_anything(started, tm
     picture = Image.effect_noise((30, 20), 50).convert("RGB")
 
     workers = started(PLAIN.overridden(preprocess=NamedFunction(f"{tmp_path}/own.py:shrink")))
-    pixels = asyncio.run(workers.run(partial(Preprocessing.fit_picture, picture=picture)))
+    work = Evaluated("p.fit_picture(__import__('PIL.Image').Image.frombytes('RGB', (30, 20), content))")
+    pixels = asyncio.run(workers.run(work, [picture.tobytes()[:99], b"", picture.tobytes()[99:]]))
 
     assert np.array_equal((255 * pixels).round().permute(1, 2, 0), picture.resize((8, 8), 0))
 

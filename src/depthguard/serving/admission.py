@@ -5,7 +5,6 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from io import BytesIO
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -66,7 +65,7 @@ def check_sides(width: int, height: int) -> None:
 
 @dataclass(frozen=True)
 class Body:
-    content: bytes
+    parts: list[bytes]
     encoding: str
 
 
@@ -126,18 +125,18 @@ class Capacity:
         if encoding not in _ENCODINGS:
             raise HTTPException(415, f"cannot read the encoding {encoding!r}: use gzip, deflate or none")
 
-        content = BytesIO()
+        parts = []
         try:
             async with asyncio.timeout(_BODY_SECONDS):
                 async for part in request.stream():
                     self._reserve(share, len(part))
-                    content.write(part)
+                    parts.append(part)
         except (TimeoutError, ClientDisconnect):
             raise HTTPException(
                 408, "the body did not arrive in time: send it again", {"Connection": "close"}
             ) from None
 
-        return Body(content.getvalue(), encoding)
+        return Body(parts, encoding)
 
     def _reserve(self, share: Share, size: int) -> None:
         """A body leaves at least its own size free, so that large ones cannot shut small ones out."""

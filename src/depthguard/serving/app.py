@@ -1,12 +1,12 @@
 """The routes of the service."""
 
+import asyncio
 import logging
 import re
 import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
@@ -35,6 +35,7 @@ from depthguard.serving.submissions import Submission
 from depthguard.serving.verdict_log import VerdictLog
 
 _HIDING_BLOCK = 100  # verdicts that the metrics take at a time, when answers leave part of them out
+_SCRAPE_SECONDS = 0.02
 _REQUEST_ID = "X-Request-Id"
 _PLAIN_ID = re.compile(r"[!-~]{1,128}")
 
@@ -78,6 +79,7 @@ class _Service:
         self._offered = _offered_outputs(settings)
 
         self._capacity = Capacity(settings)
+        self._scraping = asyncio.Lock()
 
         self._recorder = None
         if settings.log is not None:
@@ -169,6 +171,9 @@ class _Service:
     async def metrics(self, request: Request) -> Response:
         check_token(request, self._settings)
 
+        async with self._scraping:  # each costs milliseconds, so they take turns
+            await asyncio.sleep(_SCRAPE_SECONDS)
+
         if self._monitor is not None and not self._settings.labels_only:  # they would tell of a single query
             await self._monitor.recount()
 
@@ -185,8 +190,7 @@ class _Service:
 
         with self._capacity.place() as share:
             body = await self._capacity.read_body(request, share)
-            decode = partial(decode_tensor, body, json_length, offered, self._settings)
-            inference = await checker.workers.run(decode)
+            inference = await decode_tensor(body, json_length, offered, checker.workers)
             checked = await self._check(request, checker, inference.submission, share, query)
 
         content, headers = protocol.encode(name, inference, self._answer(checked))
@@ -201,7 +205,7 @@ class _Service:
         with self._capacity.place() as share:
             body = await self._capacity.read_body(request, share)
             boundary = forms.boundary_of(request.headers.get("content-type", ""))
-            submission = await checker.workers.run(partial(decode_form, body, boundary, self._settings))
+            submission = await decode_form(body, boundary, checker.workers)
             checked = await self._check(request, checker, submission, share, query)
 
         results = [self._result(row, query) for row in self._answer(checked)]

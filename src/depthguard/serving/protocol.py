@@ -32,6 +32,7 @@ _DATATYPES = OUTPUTS | MONITOR_OUTPUTS
 _DTYPES = {"BOOL": "?", "UINT8": "u1", "INT64": "<i8", "FP32": "<f4", "FP64": "<f8"}
 _LAYOUTS = "give FP32 N×C×H×W in [0, 1], or UINT8 N×H×W×C"
 _LONGEST_ID = 2**16
+_SHORT_JSON = 2**10
 
 _Size = Annotated[int, Meta(ge=0)]
 
@@ -112,9 +113,9 @@ def model_config(
 
 
 def decode(
-    body: bytes,
     json_length: str | None,
     offered: Sequence[str],
+    body: bytes,
     preprocessing: Preprocessing,
     settings: Settings,
 ) -> Inference:
@@ -131,9 +132,18 @@ def decode(
     _check_size(values, settings)
 
     digests = [hashlib.sha256(image).hexdigest() for image in values] if settings.log else []
-    submission = Submission(as_batch(values, preprocessing).numpy(), [1] * len(values), digests)
+    submission = Submission(_as_readings(values, preprocessing), [1] * len(values), digests)
 
     return Inference(request.id, submission, outputs)
+
+
+def is_final(body: bytes, json_length: str | None, preprocessing: Preprocessing) -> bool:
+    """Whether the request is a short JSON object, and then raw pixels that need no resize."""
+    if json_length is None or (end := _json_end(json_length, len(body))) > _SHORT_JSON:
+        return False
+
+    channels, height, width = preprocessing.shape
+    return _parse(body[:end]).inputs[0].shape[1:] in ([channels, height, width], [height, width, channels])
 
 
 def encode(name: str, request: Inference, rows: Sequence[Row]) -> tuple[bytes, dict[str, str]]:
@@ -211,6 +221,15 @@ def _chosen_outputs(request: _Request, offered: Sequence[str]) -> dict[str, bool
         chosen[output.name] = bool(binary)
 
     return chosen
+
+
+def _as_readings(values: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
+    """``as_batch``, with a short cut for the commonest request. Each call of torch gives up Python's lock."""
+    channels, height, width = preprocessing.shape
+    if values.dtype != np.uint8 or values.shape[1:] != (height, width, channels):
+        return as_batch(values, preprocessing).numpy()
+
+    return np.divide(values.transpose(0, 3, 1, 2), 255, dtype=np.float32, order="C")
 
 
 def _check_consistent(tensor: _Input, raw: memoryview) -> None:

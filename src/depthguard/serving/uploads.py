@@ -18,7 +18,7 @@ from depthguard.serving.settings import Settings
 from depthguard.serving.submissions import Submission
 
 
-def decode(body: bytes, boundary: bytes, preprocessing: Preprocessing, settings: Settings) -> Submission:
+def decode(boundary: bytes, body: bytes, preprocessing: Preprocessing, settings: Settings) -> Submission:
     """The readings that a scan of the form's files would check. Sizes are summed before any is decoded."""
     parts = forms.parse(body, boundary, settings.request_images)
     parts = [part for part in parts if _is_a_file(part, preprocessing)]

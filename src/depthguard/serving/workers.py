@@ -1,6 +1,6 @@
 """Worker processes that decode requests, with limits on their time and memory.
 
-A request goes to a quick worker first. If it fails there, it gets one more try in the slow worker, whose
+A request goes to a quick worker first, which has low limits. If it fails there, it gets one more try in the slow worker, whose
 outcome stands. So a costly request holds a quick worker only briefly, and then waits behind its like.
 """
 
@@ -11,7 +11,7 @@ import pickle
 import signal
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -27,12 +27,17 @@ from starlette.exceptions import HTTPException
 from depthguard.errors import DepthguardError, first_line
 from depthguard.models.picture_functions import probe_picture
 from depthguard.models.preprocessing import Preprocessing
+from depthguard.serving.settings import Settings
 
 T = TypeVar("T")
+Work = Callable[[bytes, Preprocessing, Settings], T]  # on a request's content
+
+_REFUSAL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
 class Limits:
+    settings: Settings  # with the limits on a request
     workers: int
     requests: int  # that are being decoded, or wait for it
     seconds: float  # of processor time, after which a request is interrupted
@@ -42,7 +47,7 @@ class Limits:
 
 
 class Workers:
-    """``run(work)`` gives ``work(preprocessing)``, as a worker computes it. Call ``start`` first."""
+    """Call ``start`` first."""
 
     def __init__(self, preprocessing: Preprocessing, quick: Limits, slow: Limits) -> None:
         try:
@@ -52,6 +57,9 @@ class Workers:
                 f"cannot send {preprocessing.resize} to a worker process ({first_line(error)}): "
                 "define it in a module that can be imported"
             ) from error
+
+        self.preprocessing = preprocessing
+        self.settings = slow.settings
 
         self._quick = _Pool(pickled, quick)
         self._slow = _Pool(pickled, slow)
@@ -65,17 +73,24 @@ class Workers:
         for worker in self._quick.workers + self._slow.workers:
             worker.stop()
 
-    async def run(self, work: Callable[[Preprocessing], T]) -> T:
-        with suppress(Exception):
-            return await self._quick.run(work)
+    async def run(self, work: Work[T], parts: Sequence[bytes]) -> T:
+        """The ``parts`` of the content are joined there. Here a large copy would hold the model up."""
+        if sum(map(len, parts)) <= self._quick.limits.settings.body_bytes:
+            with suppress(Exception):
+                return await self._quick.run(work, parts)
 
-        return await self._slow.run(work)
+        try:
+            return await self._slow.run(work, parts)
+        except Exception:
+            await asyncio.sleep(_REFUSAL_SECONDS)  # or a sender who asks again at once takes the processor
+            raise
 
 
 class _Pool:
     """A thread waits on each busy worker."""
 
     def __init__(self, preprocessing: bytes, limits: Limits) -> None:
+        self.limits = limits
         self.workers = [_Worker(preprocessing, limits) for _ in range(limits.workers)]
 
         self._room = limits.requests
@@ -84,20 +99,20 @@ class _Pool:
         for worker in self.workers:
             self._idle.put(worker)
 
-    async def run(self, work: Callable[[Preprocessing], T]) -> T:
+    async def run(self, work: Work[T], parts: Sequence[bytes]) -> T:
         if not self._room:
             raise HTTPException(503, "the decoders are busy: try again shortly", {"Retry-After": "1"})
 
         self._room -= 1
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, self._run, work)
+            return await asyncio.get_running_loop().run_in_executor(self._threads, self._run, work, parts)
         finally:
             self._room += 1
 
-    def _run(self, work: Callable[[Preprocessing], T]) -> T:
+    def _run(self, work: Work[T], parts: Sequence[bytes]) -> T:
         worker = self._idle.get()
         try:
-            return worker.run(work)
+            return worker.run(work, parts)
         finally:
             self._idle.put(worker)
 
@@ -127,12 +142,13 @@ class _Worker:
             process.kill()
             process.join()
 
-    def run(self, work: Callable[[Preprocessing], T]) -> T:
+    def run(self, work: Work[T], parts: Sequence[bytes]) -> T:
         if self._process is None or not self._process.is_alive():
             self.start()
 
         try:
-            self._line.send_bytes(pickle.dumps(work))
+            for message in (pickle.dumps(work), *filter(None, parts), b""):
+                self._line.send_bytes(message)
             if not self._line.poll(self._limits.deadline):
                 self.stop()
                 raise _too_costly("time")
@@ -194,14 +210,17 @@ def _serve(line: Connection, limits: Limits) -> None:
     with suppress(EOFError, OSError):
         line.send(None)
         while True:
-            line.send_bytes(_outcome(line.recv_bytes(), preprocessing, limits))
+            line.send_bytes(_outcome(line, preprocessing, limits))
 
 
-def _outcome(work: bytes, preprocessing: Preprocessing, limits: Limits) -> bytes:
-    """The result and the error, pickled."""
+def _outcome(line: Connection, preprocessing: Preprocessing, limits: Limits) -> bytes:
+    """The next request's result and error, pickled."""
+    work = line.recv()
+    content = b"".join(iter(line.recv_bytes, b""))
+
     try:
         with _interrupted_after(limits.seconds):
-            return pickle.dumps((pickle.loads(work)(preprocessing), None))
+            return pickle.dumps((work(content, preprocessing, limits.settings), None))
     except _Interrupted:
         return pickle.dumps((None, _too_costly("time")))
     except MemoryError:
