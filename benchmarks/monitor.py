@@ -23,7 +23,7 @@ from benchmarks._histories import full_history, random_signatures
 from depthguard.data import corruptions
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import stream_images, with_ids
-from depthguard.guard.likeness import measure_likeness
+from depthguard.guard.fitting import measure_likeness
 from depthguard.monitor.basis import Basis
 from depthguard.monitor.history import History
 from depthguard.monitor.monitor import monitor_of

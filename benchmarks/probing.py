@@ -24,7 +24,7 @@ from depthguard.monitor.basis import Basis
 WITHIN = 50  # queries
 PUBLISHED_EPS = whole_levels(0.05)
 PARTS = ("plain", "adaptive", "published")
-ATTACKS = ("square:oars", "nes:oars", "hopskipjump:oars", "square:stand-in", "nes:stand-in", "nes:spread")
+ATTACKS = ("square:oars", "nes:oars", "hopskipjump:oars", "square:disguise", "nes:disguise", "nes:spread")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,5 @@
 # Prometheus rules for `depthguard serve`. docs/deploying.md says what to do about each.
+# Call the scrape job depthguard. DepthguardDown finds one of another name only once it has answered.
 groups:
   - name: depthguard
     rules:
@@ -44,12 +45,19 @@ groups:
         annotations:
           summary: Verdicts are given without the monitor, whose store is down or slow.
 
+      # 1 for each job that has ever been this service. It feeds itself, so that no outage outlasts it.
+      - record: job:depthguard:known
+        expr: group by(job) (depthguard_promised_fpr or last_over_time(job:depthguard:known[1d]))
+
       - alert: DepthguardDown
-        expr: up == 0 and on(job, instance) present_over_time(depthguard_promised_fpr[1d])
+        expr: >
+          (up == 0 and on(job) (job:depthguard:known or up{job="depthguard"}))
+          or (job:depthguard:known unless on(job) up)
+          or (absent(up{job="depthguard"}) unless on() job:depthguard:known)
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: The service does not answer.
+          summary: The service does not answer, or its target is gone.
 
       - alert: DepthguardNotChecking
         expr: >

@@ -129,10 +129,10 @@ class _Contract:
 
         classifier = self.guard.classifier
         with classifier.in_use():
-            probe = self.images[:16].clone().requires_grad_()
-            surrogate = detector.score(classifier, probe).score
+            leaf = self.images[:16].clone().requires_grad_()
+            surrogate = detector.score(classifier, leaf).score
             self.require(surrogate.requires_grad, "the score has a gradient, unless differentiable = False")
-            gradient = input_gradient(surrogate, probe)
+            gradient = input_gradient(surrogate, leaf)
 
         self.require_same(surrogate.detach().numpy(), "the surrogate's value is the real score", first=16)
         usable = gradient.isfinite().all() and gradient.any()

@@ -187,4 +187,4 @@ def test_a_stand_in_gets_past_a_mark_that_stays(resnet20, cifar10):
         return sum(outcome.success for outcome in outcomes)
 
     assert successes("oars") == 0
-    assert successes("stand-in") >= 4
+    assert successes("disguise") >= 4

@@ -12,8 +12,8 @@ import depthguard as dg
 from depthguard.guard.file.stored import GUARD_FILE
 from depthguard.models.classifier import Source
 from depthguard.models.fingerprint import fingerprint
-from depthguard.models.locations import possible_sources
-from depthguard.models.probes import probe_images
+from depthguard.models.locations import moved
+from depthguard.models.patterns import pattern_images
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*quantiz:UserWarning")
 
@@ -98,7 +98,7 @@ def test_the_fingerprint_of_version_1_still_matches_a_quantised_model(save):
 
 
 def test_the_probes_are_distinct_8_bit_images_of_any_shape():
-    levels = probe_images((5, 7, 40)) * 255
+    levels = pattern_images((5, 7, 40)) * 255
 
     assert levels.shape == (4, 5, 7, 40) and torch.allclose(levels, levels.round(), atol=1e-4)
     assert len(levels.unique(dim=0)) == 4
@@ -123,7 +123,7 @@ def test_a_guard_moves_with_its_weights(guard, weights, save, lenet_weights, dig
     assert weights_of(new / guard) == str(new / weights)
 
 
-def test_a_copy_finds_its_own_weights_after_the_original_is_retrained(save, lenet_weights, tmp_path):
+def test_weights_that_were_replaced_are_refused_and_a_copy_must_be_named(save, lenet_weights, tmp_path):
     (tmp_path / "work").mkdir()
     weights = shutil.copy(lenet_weights, tmp_path / "work/net.pt")
     original = save(dg.load_classifier("zoo:lenet5", weights), "work/guard")
@@ -131,10 +131,10 @@ def test_a_copy_finds_its_own_weights_after_the_original_is_retrained(save, lene
 
     torch.save({key: value + 0.01 for key, value in torch.load(weights).items()}, weights)
 
-    with pytest.warns(dg.DepthguardWarning, match="is no longer this guard's model"):
-        assert dg.Guard.load(release / "guard").classifier.source.weights == str(release / "net.pt")
-    with pytest.raises(dg.DepthguardError, match="other weights"):
-        dg.Guard.load(original)
+    for guard in (original, release / "guard"):
+        with pytest.raises(dg.DepthguardError, match=r"other weights.*--weights"):
+            dg.Guard.load(guard)
+    dg.Guard.load(release / "guard", dg.load_classifier("zoo:lenet5", release / "net.pt"))
 
 
 def test_weights_that_are_named_again_are_written_back(save, lenet_weights, digits, cli, tmp_path):
@@ -154,8 +154,8 @@ def test_a_model_folder_is_found_whichever_system_named_it(tmp_path):
     (tmp_path / "vit/config.json").touch()
 
     for remembered in ("hf:/gone/vit", r"hf:C:\gone\vit"):
-        assert possible_sources(Source(remembered), tmp_path / "guard") == [Source(f"hf:{tmp_path / 'vit'}")]
-    assert possible_sources(Source("hf:org/vit"), tmp_path / "guard") == [Source("hf:org/vit")]
+        assert moved(Source(remembered), tmp_path / "guard") == Source(f"hf:{tmp_path / 'vit'}")
+    assert moved(Source("hf:org/vit"), tmp_path / "guard") == Source("hf:org/vit")
 
 
 def test_the_depth_is_remembered_and_may_be_overridden(save, lenet):

@@ -194,8 +194,8 @@ def test_a_sigmoid_beside_the_logits_is_not_taken_for_the_classifier(net, x, tmp
     model = Wrapped(net, after=lambda y: (y, y[:, :1].sigmoid()))
     classifier = dg.load_classifier(export(model, x, tmp_path / "model.onnx"))
 
-    with pytest.warns(dg.DepthguardWarning, match="could each be its logits"):
-        assert torch.allclose(classifier(x), net(x), atol=1e-4)
+    with pytest.raises(dg.DepthguardError, match="could each be its logits"):
+        classifier(x)
 
 
 def test_a_sigmoid_for_each_class_is_still_multi_label(net, x, tmp_path):
@@ -368,7 +368,7 @@ def test_an_old_copy_does_not_silently_take_a_replaced_models_place(lenet_file, 
     dg.Guard.load(tmp_path / "guard")
 
     export(net, x, deployed_file)
-    with pytest.warns(dg.DepthguardWarning, match=r"models.model\.onnx is no longer this guard's model"):
+    with pytest.raises(dg.DepthguardError, match="other weights"):
         dg.Guard.load(tmp_path / "guard")
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import depthguard as dg
+from depthguard.guard.file.stored import GUARD_FILE
 
 pytestmark = pytest.mark.filterwarnings("error::depthguard.errors.DepthguardWarning")
 
@@ -54,18 +55,20 @@ def fit(classifier, data):
 
 
 @pytest.mark.parametrize(
-    "shape",
+    ("shape", "output"),
     [
-        features_first,
-        lambda logits: (logits, features(logits)),
-        lambda logits: (features(logits, 1), logits),
-        lambda logits: (logits[:, :8], logits),
-        lambda logits: {"embedding": features(logits), "heads": {"a.b": logits}},
+        (features_first, 1),
+        (lambda logits: (logits, features(logits)), 0),
+        (lambda logits: {"embedding": features(logits), "heads": {"a.b": logits}}, "heads.0"),
     ],
 )
-def test_labels_tell_the_logits_from_features(shape, lenet, holdout, images, expected, tmp_path):
+def test_one_of_several_outputs_must_be_named(shape, output, lenet, holdout, images, expected, tmp_path):
     model = Returning(lenet.model, shape)
-    guard = fit(dg.Classifier(model), holdout)
+    for work in (fit, lambda classifier, data: dg.attack(classifier, data, "fgsm")):
+        with pytest.raises(dg.DepthguardError, match=r"\(N×10\).* could each be its logits.*--output"):
+            work(dg.Classifier(model), holdout)
+
+    guard = fit(dg.Classifier(model, output=output), holdout)
     guard.save(tmp_path / "guard")
 
     assert np.array_equal(guard.check(images).score, expected.score)
@@ -91,33 +94,24 @@ def test_other_evidence_needs_no_labels(shape, options, lenet, holdout, images, 
     assert np.array_equal(guard.check(images).score, expected.score)
 
 
-def test_without_evidence_the_first_is_taken_with_one_warning(lenet, holdout, images, expected):
-    classifier = dg.Classifier(Returning(lenet.model, lambda logits: (logits, features(logits))))
+@pytest.mark.parametrize("given", [None, 0])
+def test_a_stored_guard_that_names_no_output_reads_the_first(
+    given, lenet, holdout, images, expected, tmp_path
+):
+    model = Returning(lenet.model, lambda logits: (logits, logits.flip(1)))
+    fit(dg.Classifier(model, output=0), holdout).save(tmp_path / "guard")
+    _, config, tensors = GUARD_FILE.read(tmp_path / "guard")
+    config["guard"]["model"]["outputs"]["name"] = None
+    GUARD_FILE.write(tmp_path / "guard", config, tensors)
 
-    with pytest.warns(dg.DepthguardWarning, match=r"0 \(N×10\), 1 \(N×30\).*--output") as caught:
-        assert np.array_equal(fit(classifier, holdout[0]).check(images).score, expected.score)
-    assert len(caught) == 1
-
-    with pytest.warns(dg.DepthguardWarning, match="--output"):
-        dg.attack(classifier, images, "fgsm")
-
-
-def test_labels_must_suit_the_output_that_is_taken(lenet, holdout, images, expected):
-    x, y = holdout
-    model = Returning(lenet.model, lambda logits: (logits[:, :4], logits, features(logits)))
-
-    assert np.array_equal(fit(dg.Classifier(model), (x, np.eye(10)[y])).check(images).score, expected.score)
-
-    with pytest.raises(dg.DepthguardError, match=r"label 9 but the model has 4 classes.*--output"):
-        dg.attack(dg.Classifier(model), holdout, "fgsm")
-    with pytest.warns(dg.DepthguardWarning), pytest.raises(dg.DepthguardError, match="label 19 but"):
-        fit(dg.Classifier(model), (x, y[::-1] + 10))
+    guard = dg.Guard.load(tmp_path / "guard", dg.Classifier(model, output=given))
+    assert np.array_equal(guard.check(images).label, expected.label)
 
 
-def test_evaluate_attacks_the_output_that_the_guard_reads(lenet, holdout, digits):
+def test_evaluate_attacks_the_output_that_the_guard_reads(lenet, holdout, digits, tmp_path):
     model = Returning(lenet.model, lambda logits: (features(logits), logits, logits / 2))
-    with pytest.warns(dg.DepthguardWarning, match="--output"):
-        guard = fit(dg.Classifier(model), holdout)
+    fit(dg.Classifier(model, output=1), holdout).save(tmp_path / "guard")
+    guard = dg.Guard.load(tmp_path / "guard", dg.Classifier(model))
 
     test = digits[0][200:240], digits[1][200:240]
     options = {"suite": "none", "attacks": "fgsm:eps=0.2", "adaptive": False}
@@ -125,22 +119,6 @@ def test_evaluate_attacks_the_output_that_the_guard_reads(lenet, holdout, digits
         dg.evaluate(guard, test, **options)["attacks"]
         == dg.evaluate(fit(lenet, holdout), test, **options)["attacks"]
     )
-
-
-def test_compare_chooses_the_output_by_the_labels(lenet, holdout, digits):
-    narrow_first = dg.Classifier(Returning(lenet.model, lambda logits: (logits[:, :4], logits)))
-    test = digits[0][200:240], digits[1][200:240]
-    options = {"suite": "none", "attacks": "fgsm:eps=0.2", "adaptive": False, "fpr": 0.1}
-
-    ours, theirs = (dg.compare(model, holdout, test, "softmax", **options) for model in (narrow_first, lenet))
-    assert ours["attacks"] == theirs["attacks"]
-
-
-def test_labels_cannot_choose_between_two_good_heads(lenet, holdout, images, expected):
-    model = Returning(lenet.model, lambda logits: (features(logits), logits, logits / 2))
-
-    with pytest.warns(dg.DepthguardWarning, match=r"outputs 1 \(N×10\), 2 \(N×10\) could"):
-        assert np.array_equal(fit(dg.Classifier(model), holdout).check(images).score, expected.score)
 
 
 @pytest.mark.parametrize(

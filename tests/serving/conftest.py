@@ -19,14 +19,16 @@ from depthguard.serving.settings import TOKEN_VARIABLE, Settings
 
 @contextmanager
 def serving(guard, **options):
-    settings = Settings(**{"token": None} | options)
+    """Unless a test chooses the token, there is one, and the client presents it."""
+    headers = {} if "token" in options else {"Authorization": "Bearer usual"}
+    settings = Settings(**{"token": "usual"} | options)
     server = make_server(build_app(guard, settings))
-    with listen("127.0.0.1", 0, settings) as listener:
+    with listen("127.0.0.1", 0, loopback_only=True) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
-            with httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
+            with httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=60) as client:
                 yield client
         finally:
             server.should_exit = True

@@ -67,6 +67,30 @@ def test_each_story_fires_its_alerts_and_no_other(tmp_path):
     promtool("test", "rules", tmp_path / "tests.yml")
 
 
+@pytest.mark.parametrize(
+    ("job", "up", "has_answered", "fires"),
+    [
+        ("j", "1x10 0x3000", True, True),
+        ("j", "1x10 stale", True, True),
+        ("j", "1x10 0x2000 1x1000", True, False),
+        ("depthguard", "0x3000", False, True),
+        ("other", "1x3000", False, True),
+    ],
+    ids=["down for two days", "its target is gone", "back again", "never up", "never found"],
+)
+def test_down_lasts_as_long_as_the_outage(tmp_path, job, up, has_answered, fires):
+    series = [{"series": f'up{{job="{job}",instance="i"}}', "values": up}]
+    if has_answered:
+        series.append({"series": f'depthguard_promised_fpr{{job="{job}",instance="i"}}', "values": "0.01x10"})
+
+    query = {"expr": 'count(ALERTS{alertname="DepthguardDown",alertstate="firing"})', "eval_time": "49h"}
+    query["exp_samples"] = [{"labels": "{}", "value": 1}] if fires else []
+    test = {"interval": "1m", "input_series": series, "promql_expr_test": [query]}
+
+    (tmp_path / "tests.yml").write_text(json.dumps({"rule_files": [str(RULES)], "tests": [test]}))
+    promtool("test", "rules", tmp_path / "tests.yml")
+
+
 def test_the_rules_name_metrics_that_the_service_has(start, infer, images, tmp_path):
     client = start(log=tmp_path, monitor=True)
     infer(client, images[:1])

@@ -1,3 +1,4 @@
+import json
 import threading
 import time
 from io import BytesIO
@@ -7,6 +8,7 @@ import torch
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
+import depthguard as dg
 from depthguard.models.endpoints import Unavailable
 
 
@@ -14,8 +16,12 @@ def tensor_request(x):
     return {"inputs": [{"name": "images", "datatype": "UINT8", "shape": x.shape, "data": x.tolist()}]}
 
 
-def test_labels_only_gives_no_score_by_any_route(start, infer, images, expected):
-    client = start(labels_only=True)
+HIDING = pytest.mark.parametrize("hiding", [{"labels_only": True}, {"token": None}], ids=str)
+
+
+@HIDING
+def test_labels_only_gives_no_score_by_any_route(start, infer, images, expected, hiding):
+    client = start(**hiding)
     assert infer(client, images[:4]).columns == {
         "label": expected.label[:4].tolist(),
         "flagged": expected.flagged[:4].tolist(),
@@ -56,8 +62,9 @@ def test_metrics_count_what_happened(start, infer, images, expected, digit_guard
     assert samples["shift_evidence", "tail"] > 0
 
 
-def test_labels_only_metrics_give_no_single_p_value_away(start, infer, images):
-    client = start(labels_only=True)
+@HIDING
+def test_labels_only_metrics_give_no_single_p_value_away(start, infer, images, hiding):
+    client = start(**hiding)
     for counted in (0, 128):
         infer(client, images)
         text = client.get("/metrics").text
@@ -104,8 +111,9 @@ def test_names_confidence_and_signals(start, explained_guard, images, pngs, lene
     assert served == pytest.approx(signals, abs=1e-4)
 
 
-def test_labels_only_ignores_a_rate_and_an_explanation(start, pngs):
-    client = start(labels_only=True)
+@HIDING
+def test_labels_only_ignores_a_rate_and_an_explanation(start, pngs, hiding):
+    client = start(**hiding)
     files = [("file", png) for png in pngs]
     plain = client.post("/check", files=files).json()
 
@@ -178,3 +186,35 @@ def test_readiness_fails_while_the_model_gives_nan_or_hangs(start, explained_gua
     assert readiness(client, 503)
     moving.set()
     assert readiness(client, 200)
+
+
+@pytest.mark.parametrize("asks", [True, False], ids=["under traffic", "idle"])
+def test_a_swapped_model_ends_answers_and_readiness(start, infer, lenet, digits, images, monkeypatch, asks):
+    monkeypatch.setattr("depthguard.serving.checker._TRUSTED_SECONDS", 0)
+    shift = [0]
+    remote = dg.Classifier(lambda x: lenet(torch.from_numpy(x)).roll(shift[0], 1))
+    client = start(guard=dg.Guard(remote, "softmax").fit(digits[0][:100]))
+    assert infer(client, images[:1]).status_code == 200
+
+    shift[0] = 1
+    assert not asks or infer(client, images[:1]).status_code == 500
+    assert readiness(client, 503)
+
+    shift[0] = 0
+    assert readiness(client, 200) and infer(client, images[:1]).status_code == 200
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.9])
+def test_the_log_has_the_guards_verdict_and_the_real_address(
+    serve, digit_guard, pngs, expected, tmp_path, rate
+):
+    with serve(digit_guard, log=tmp_path) as client:
+        files = [("file", png) for png in pngs]
+        answer = client.post(f"/check?fpr={rate}", files=files, headers={"X-Forwarded-For": "203.0.113.9"})
+    assert [result["flagged"] for result in answer.json()["results"]] != expected.flagged.tolist()
+
+    [log] = tmp_path.glob("*.jsonl")
+    lines = list(map(json.loads, log.read_text().splitlines()))
+    assert [line["flagged"] for line in lines] == expected.flagged.tolist()
+    assert {(line["address"], line["fpr"]) for line in lines} == {("127.0.0.1", digit_guard.fpr)}
+    assert len(list(tmp_path.glob("images/*.png"))) == expected.flagged.sum()

@@ -5,6 +5,7 @@ import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from io import BytesIO
 
 import numpy as np
@@ -18,9 +19,9 @@ from starlette.requests import Request
 import depthguard as dg
 from depthguard.monitor.basis import Basis
 from depthguard.serving import log_files
+from depthguard.serving.callers import sender_of
 from depthguard.serving.monitoring import store
 from depthguard.serving.monitoring.store import LocalStore, QueryBatch
-from depthguard.serving.senders import sender_of
 from depthguard.serving.settings import Settings
 from tests.serving.test_log import MARKUP, eventually, lines_in
 
@@ -206,8 +207,7 @@ def test_the_history_is_saved_while_it_serves(start, digit_guard, infer, probes,
     monkeypatch.setattr(store, "_SAVE_SECONDS", 0.01)
     infer(start(monitor=True, history=tmp_path / "history"), probes[:-1])
 
-    eventually((tmp_path / "history").exists)
-    assert dg.Monitor.load(tmp_path / "history", digit_guard).check(probes[-1:]).probing[0]
+    eventually(lambda: dg.Monitor.load(tmp_path / "history", digit_guard).check(probes[-1:]).probing[0])
 
 
 def test_a_store_keeps_its_marks_under_new_limits(digit_guard, probes):
@@ -226,22 +226,36 @@ def test_a_store_keeps_its_marks_under_new_limits(digit_guard, probes):
     assert kept.counts()["queries"] == 150
 
 
-def test_no_service_overwrites_anothers_history(serve, digit_guard, infer, probes, tmp_path):
-    with serve(digit_guard, monitor=True, log=tmp_path) as first:
-        infer(first, probes[:-1])
+@pytest.mark.parametrize("option", ["history", "log"])
+def test_marks_reach_a_service_that_starts_before_this_one_stops(
+    serve, digit_guard, explained_guard, infer, probes, odd_images, images, tmp_path, option
+):
+    options = {"monitor": True, "client_header": "X-Id", option: tmp_path / option}
+    eve = {"X-Id": "eve"}
 
-        with pytest.raises(dg.DepthguardError, match="another service"):
-            serve(digit_guard, monitor=True, history=tmp_path / "history.safetensors").__enter__()
-        with (
-            pytest.warns(dg.DepthguardWarning, match="of its own"),
-            serve(digit_guard, monitor=True, log=tmp_path) as second,
-        ):
-            assert infer(second, probes[-1:]).columns["probing"] == [False]
+    with ExitStack() as new_service:
+        with serve(digit_guard, **options) as old:
+            infer(old, probes[:3])
+            new = new_service.enter_context(serve(explained_guard, **options))
+            infer(new, probes[:2])
+            infer(old, probes[3:-2])
+            assert infer(old, odd_images, headers=eve).columns["probing"][-1]
 
-    assert sorted(path.name for path in tmp_path.glob("history*")) == [
-        "history-2.safetensors",
-        "history.safetensors",
-    ]
+        assert infer(new, probes[[0, -2]]).columns["probing"] == [True, True]
+        assert infer(new, images[1:2], headers=eve).columns["probing"] == [True]
+        assert infer(new, images[2:3]).columns["probing"] == [False]
+
+    for journal in tmp_path.rglob("*.marks"):
+        shutil.rmtree(journal)
+    with serve(digit_guard, **options) as third:
+        assert infer(third, probes[-1:]).columns["probing"] == [True]
+
+
+def test_a_mark_that_was_answered_outlasts_a_kill(start, infer, probes, tmp_path):
+    assert infer(start(monitor=True, log=tmp_path / "live"), probes[:-1]).columns["probing"][-1]
+    shutil.copytree(tmp_path / "live", tmp_path / "left", ignore=shutil.ignore_patterns("images"))
+
+    assert infer(start(monitor=True, log=tmp_path / "left"), probes[-1:]).columns["probing"] == [True]
 
 
 @pytest.mark.parametrize("kind", ["cut", "guard", "text"])

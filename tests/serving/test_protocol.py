@@ -22,6 +22,7 @@ OUTPUTS = ["label", "score", "p_value", "flagged"]
 @pytest.fixture
 def remote(client):
     with triton.InferenceServerClient(f"127.0.0.1:{client.base_url.port}") as remote:
+        remote.register_plugin(lambda request: request.headers.update(Authorization="Bearer usual"))
         yield remote
 
 

@@ -73,13 +73,58 @@ def test_a_client_that_never_finishes_does_not_hold_the_exit_up(serve, digit_gua
     monkeypatch.setattr("depthguard.serving.server._SHUTDOWN_SECONDS", 0.2)
 
     with socket.socket() as stalled:
-        with serve(digit_guard) as client:
+        with serve(digit_guard, token=None) as client:
             stalled.connect(("127.0.0.1", client.base_url.port))
             stalled.sendall(b"POST /check HTTP/1.1\r\nHost: x\r\nContent-Length: 100\r\n\r\nx")
             while "depthguard_queued_images 1.0" not in client.get("/metrics").text:
                 time.sleep(0.01)
 
         assert b" 408 " not in stalled.recv(4096)
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", ""])
+def test_off_loopback_it_needs_a_token(cli, digit_guard_file, host):
+    status, out, error = cli("serve", digit_guard_file, "--port", 0, "--host", host)
+    assert (status, out) == (2, "") and "DEPTHGUARD_TOKEN" in error and "--allow-anyone" in error
+
+
+def test_sigterm_during_a_reload_ends_cleanly(digits, tmp_path):
+    code = f"""
+import pathlib, time, torch
+
+def build():
+    mark = pathlib.Path({str(tmp_path)!r}, "loads")
+    end = time.monotonic() + (2 if mark.exists() else 0)
+    while time.monotonic() < end:
+        mark.write_text("again")
+        torch.rand(300, 300).inverse()
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(784, 10))
+"""
+    (tmp_path / "net.py").write_text(code)
+    source = f"{tmp_path / 'net.py'}:build"
+    dg.Guard(dg.load_classifier(source), "softmax").fit(digits[0][:60]).save(tmp_path / "guard")
+
+    command = [
+        sys.executable,
+        "-m",
+        "depthguard",
+        "serve",
+        tmp_path / "guard",
+        "--model",
+        source,
+        "--port",
+        "0",
+    ]
+    with subprocess.Popen(command, stdout=PIPE) as server:
+        server.stdout.readline()
+        (tmp_path / "loads").touch()
+        server.send_signal(signal.SIGHUP)
+        while not (tmp_path / "loads").read_text() and server.poll() is None:
+            time.sleep(0.01)
+
+        server.terminate()
+        assert server.wait(60) == 0
 
 
 def test_a_port_in_use(cli, digit_guard_file):
@@ -103,7 +148,7 @@ def test_without_the_extra(cli, digit_guard_file, monkeypatch):
 
 
 def test_sighup_changes_the_guard_and_loses_no_request(
-    digit_guard, lenet, digits, infer, images, probes, tmp_path
+    digit_guard, lenet, digits, infer, images, probes, tmp_path, monkeypatch
 ):
     path = tmp_path / "guard"
     other = dg.Guard(lenet, "softmax", fpr=0.2).fit(digits[0][:200])
@@ -113,11 +158,13 @@ def test_sighup_changes_the_guard_and_loses_no_request(
 
     command = [sys.executable, "-m", "depthguard", "serve", path, "--port", "0", "--log", tmp_path / "log"]
     command += ["--monitor"]
+    monkeypatch.setenv("DEPTHGUARD_TOKEN", "sesame")
     with ExitStack() as stack:
         server = stack.enter_context(subprocess.Popen(command, stdout=PIPE, stderr=PIPE, text=True))
         stack.callback(server.kill)
         url = server.stdout.readline().split()[-1]
         client = stack.enter_context(httpx.Client(base_url=url, trust_env=False, timeout=60))
+        client.headers["Authorization"] = "Bearer sesame"
         done = threading.Event()
 
         def keep_asking(row):

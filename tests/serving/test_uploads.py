@@ -55,7 +55,17 @@ def test_curl(client, png, tmp_path):
     (tmp_path / "0.png").write_bytes(png)
 
     def curl(field):
-        command = ["curl", "-s", "--noproxy", "*", "-F", field, str(client.base_url.join("/check"))]
+        command = [
+            "curl",
+            "-s",
+            "--noproxy",
+            "*",
+            "-F",
+            field,
+            "--oauth2-bearer",
+            "usual",
+            str(client.base_url.join("/check")),
+        ]
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
 
     assert curl("file=@0.png") == client.post("/check", files=form(png)).text

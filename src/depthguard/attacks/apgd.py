@@ -117,10 +117,10 @@ class _Objective:
         """The loss and its gradient, at the image that ``point`` would be saved as."""
         problem = self.problem
         image = round_within(problem.x, point, self.norm, self.radius) if problem.discrete else point
-        probe = image.detach().requires_grad_()
-        logits = problem.model(probe)
+        leaf = image.detach().requires_grad_()
+        logits = problem.model(leaf)
         value = self._loss_of(logits)
-        gradient = input_gradient(value, probe)
+        gradient = input_gradient(value, leaf)
         value = value.detach()
 
         fooled = problem.shortfall(logits.detach()) < -CLEARANCE

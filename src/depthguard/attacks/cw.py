@@ -63,15 +63,15 @@ class _Nearest:
 
     def visit(self, image: Tensor) -> tuple[Tensor, Tensor]:
         """f at ``image``, and its gradient."""
-        probe = image.detach().requires_grad_()
-        value = self.problem.shortfall(self.problem.model(probe)) + CLEARANCE
+        leaf = image.detach().requires_grad_()
+        value = self.problem.shortfall(self.problem.model(leaf)) + CLEARANCE
 
         distance = size(image - self.problem.x, self.norm)
         nearer = (value < 0) & (distance < self.distance)
         self.image = torch.where(per_row(nearer, image), image, self.image)
         self.distance = torch.where(nearer, distance, self.distance)
 
-        return value.detach(), input_gradient(value, probe)
+        return value.detach(), input_gradient(value, leaf)
 
 
 def _search_weight(

@@ -36,9 +36,9 @@ def diverse(
     current = x
     velocity = torch.zeros_like(x)
     for step in range(steps):
-        probe = current.detach().requires_grad_()
-        logits = problem.model(random_view(probe, problem.noise, step, reach, flip))
-        gradient = input_gradient(log_odds_against(logits, problem.y), probe)
+        leaf = current.detach().requires_grad_()
+        logits = problem.model(random_view(leaf, problem.noise, step, reach, flip))
+        gradient = input_gradient(log_odds_against(logits, problem.y), leaf)
 
         velocity = momentum * velocity + direction(gradient, 1)
         current = within(x, current + length * direction(velocity, norm), norm, eps)

@@ -90,7 +90,11 @@ def _estimate_normal(problem: Problem, current: Tensor, queries: int, step: int)
         all_moves += moves.sum(0)
         votes += signs.sum(0)
 
-    # Taking off the mean vote lowers the variance, but would leave nothing of a unanimous one.
+    return voted_normal(signed_moves, all_moves, votes, queries)
+
+
+def voted_normal(signed_moves: Tensor, all_moves: Tensor, votes: Tensor, queries: int) -> Tensor:
+    """From sums over the probes. Taking off the mean vote lowers the variance, unless it is unanimous."""
     return signed_moves - torch.where(votes.abs() < queries, votes / queries, 0) * all_moves
 
 

@@ -45,10 +45,9 @@ def nes(
     for step in range(steps):
         part = problem[rows]
         gradient = estimate_gradient(part, current[rows], grid, (queries + 1) // 2, sigma, step)
-        velocity[rows] = momentum * velocity[rows] + direction(gradient, 2)
-
-        move = _STEP[norm] * radius[rows] * direction(velocity[rows], norm)
-        current[rows] = within(part.x, current[rows] + move, norm, radius[rows])
+        current[rows], velocity[rows] = ascend(
+            part.x, current[rows], velocity[rows], gradient, norm, radius[rows], _STEP[norm], momentum
+        )
         if problem.discrete:
             result[rows] = round_within(part.x, current[rows], norm, radius[rows])
         else:
@@ -59,6 +58,23 @@ def nes(
             break
 
     return result
+
+
+def ascend(
+    x: Tensor,
+    current: Tensor,
+    velocity: Tensor,
+    gradient: Tensor,
+    norm: float,
+    radius: float | Tensor,
+    step: float,
+    momentum: float,
+) -> tuple[Tensor, Tensor]:
+    """The next image and velocity. ``step`` is a share of the ``radius``."""
+    velocity = momentum * velocity + direction(gradient, 2)
+    move = step * radius * direction(velocity, norm)
+
+    return within(x, current + move, norm, radius), velocity
 
 
 def estimate_gradient(

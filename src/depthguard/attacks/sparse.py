@@ -35,15 +35,15 @@ def sparse(problem: Problem, *, pixels: Count | None = None, steps: Count = 50) 
     highest = x.new_full(problem.y.shape, -torch.inf)
 
     for step in range(steps + 1):
-        probe = current.detach().requires_grad_()
-        loss = log_odds_against(problem.model(probe), problem.y)
+        leaf = current.detach().requires_grad_()
+        loss = log_odds_against(problem.model(leaf), problem.y)
         if step > shrinking:
             result = torch.where(per_row(loss.detach() > highest, x), current, result)
             highest = torch.fmax(loss.detach(), highest)
         if step == steps:
             break
 
-        gradient = direction(input_gradient(loss, probe), 2)
+        gradient = direction(input_gradient(loss, leaf), 2)
         delta = (x + delta + _RATE * gradient.sign()).clamp(0, 1) - x
         worth = _MEMORY * worth + (gradient * delta).sum(1, keepdim=True)
 

@@ -80,9 +80,9 @@ def _learn(problem: Problem, eps: float, epochs: int) -> Tensor:
 
 def _shared_gradient(problem: Problem, images: Tensor) -> Tensor:
     """The sum of the images' directions of ascent. Those that are well fooled count for little."""
-    probe = images.detach().requires_grad_()
-    loss = log_odds_against(problem.model(probe), problem.y)
-    gradient = input_gradient(-F.softplus(_ENOUGH - loss), probe)
+    leaf = images.detach().requires_grad_()
+    loss = log_odds_against(problem.model(leaf), problem.y)
+    gradient = input_gradient(-F.softplus(_ENOUGH - loss), leaf)
     return direction(gradient.sum(0, keepdim=True), 2)
 
 

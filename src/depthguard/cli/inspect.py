@@ -47,15 +47,11 @@ def _guard_facts(path: Path) -> dict[str, Any]:
 def _model_facts(options: ModelOptions) -> dict[str, Any]:
     from depthguard.detectors.fusion.groups.depth import BLOCKS
     from depthguard.models import layers
-    from depthguard.models.classifier import warn_of_rivals
 
     classifier = options.classifier()
     size = classifier.preprocessing.size or _a_size_that_fits(classifier)
     shape = (classifier.input_channels, *size)
     profile = classifier.profile(shape)
-
-    if profile.rivals:
-        warn_of_rivals(profile.rivals)
 
     chosen = {
         "hamper": layers.last_layers(profile.layers),

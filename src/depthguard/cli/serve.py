@@ -27,7 +27,10 @@ def serve(
     name: Annotated[str, typer.Option(help="The model's name in /v2/models/NAME.")] = Settings.name,
     fpr: Annotated[float | None, typer.Option(help="Override the guard's false-alarm rate.")] = None,
     labels_only: Annotated[
-        bool, typer.Option("--labels-only", help="Return the class and the flag, but no score.")
+        bool, typer.Option("--labels-only", help="Give no scores, even with the token.")
+    ] = False,
+    allow_anyone: Annotated[
+        bool, typer.Option("--allow-anyone", help="Listen off loopback without a token.")
     ] = False,
     max_body_mb: Annotated[int, typer.Option(min=1, help="MiB in a request.")] = Settings.max_body_mb,
     max_images: Annotated[int, typer.Option(min=1, help="Images in a request.")] = Settings.max_images,
@@ -64,7 +67,8 @@ def serve(
 ) -> None:
     """Check images over HTTP, by the Open Inference Protocol or as uploaded files.
 
-    If DEPTHGUARD_TOKEN is set, requests must carry it as a bearer token. SIGHUP loads GUARD again.
+    If DEPTHGUARD_TOKEN is set, requests must carry it as a bearer token. If not, answers hold no scores.
+    SIGHUP loads GUARD again.
     """
     settings = Settings(
         name=name,
@@ -92,7 +96,7 @@ def serve(
         return loaded
 
     with hangups() as on_hangup:
-        _run(load_guard, settings, host, port, on_hangup)
+        _run(load_guard, settings, host, port, allow_anyone, on_hangup)
 
 
 def _run(
@@ -100,12 +104,13 @@ def _run(
     settings: Settings,
     host: str,
     port: int,
+    allow_anyone: bool,
     on_hangup: Callable[[Callable[[], None]], None],
 ) -> None:
     for module in ("starlette", "uvicorn", "cloudpickle", "msgspec", "prometheus_client", "python_multipart"):
         import_extra(module, "serve")
     from depthguard.serving.app import build_app
-    from depthguard.serving.collection import release_old_guard
+    from depthguard.serving.reloading import release_old_guard
     from depthguard.serving.server import listen, run
 
     def reload() -> None:
@@ -122,6 +127,6 @@ def _run(
         on_hangup(reload)
 
     # The port first: a model can take long to load. Clients that come early wait for it.
-    with listen(host, port, settings) as listener:
+    with listen(host, port, loopback_only=settings.token is None and not allow_anyone) as listener:
         app = build_app(load_guard(), settings)
         run(app, listener, announce)

@@ -4,7 +4,6 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -23,37 +22,12 @@ _SCIENTIFIC = re.compile(r"(\d)(?:[.,](\d+))?[eE]\+0?(\d)")
 _DECIMAL = re.compile(r"\+?(\d{1,9})(?:[.,](?:00?|0{4,}))?")
 
 
-def label(images: ImageSet, labels: Any, classifier: Classifier, *, any_output: bool = False) -> ImageSet:
-    """The images with a part's labels, if it has any, checked against the model's classes.
-
-    With ``any_output``, they need only suit one of the outputs that could be the logits. Whoever then
-    chooses among those must call ``check_range``.
-    """
-    profile = classifier.profile(images.shape)
+def label(images: ImageSet, labels: Any, classifier: Classifier) -> ImageSet:
+    """The images with a part's labels, if it has any, checked against the model's classes."""
+    n_classes = classifier.profile(images.shape).n_classes
     if labels is None:
         return images
 
-    if any_output:
-        for width in profile.rivals.values():
-            with suppress(DepthguardError):
-                return _labelled(images, labels, classifier, max(width, 2))
-
-    return _labelled(images, labels, classifier, profile.n_classes)
-
-
-def check_range(indices: Tensor, n_classes: int, *, has_rivals: bool = False) -> None:
-    highest = int(indices.max())
-    if highest < n_classes:
-        return
-
-    other_fix = ", or choose another of its outputs with --output (output=)" if has_rivals else ""
-    raise DepthguardError(
-        f"the data has the label {highest} but the model has {n_classes} classes: "
-        f"use 0 to {n_classes - 1}{other_fix}"
-    )
-
-
-def _labelled(images: ImageSet, labels: Any, classifier: Classifier, n_classes: int) -> ImageSet:
     if not isinstance(labels, TextLabels):
         labels = _as_array(labels)
         if labels.size and labels.dtype.kind == "i" and (labels == _UNLABELLED).all():
@@ -68,7 +42,11 @@ def _labelled(images: ImageSet, labels: Any, classifier: Classifier, n_classes: 
     else:
         indices = _as_indices(labels, len(images), n_classes)
 
-    check_range(indices, n_classes, has_rivals=bool(classifier.profile(images.shape).rivals))
+    if (highest := int(indices.max())) >= n_classes:
+        raise DepthguardError(
+            f"the data has the label {highest} but the model has {n_classes} classes: "
+            f"use 0 to {n_classes - 1}"
+        )
 
     return replace(images, labels=indices)
 

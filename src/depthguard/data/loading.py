@@ -36,12 +36,9 @@ def stream_images(data: Any, classifier: Classifier) -> Iterator[Tensor]:
             yield from images.batches(classifier)
 
 
-def open_images(data: Any, classifier: Classifier, *, any_output: bool = False) -> ImageSet:
-    """Images, an ``(images, labels)`` pair, a Dataset, a DataLoader or a path, to be read in any order.
-
-    ``any_output`` is as for ``label``.
-    """
-    sets = _labelled_sets(data, classifier, any_output)
+def open_images(data: Any, classifier: Classifier) -> ImageSet:
+    """Images, an ``(images, labels)`` pair, a Dataset, a DataLoader or a path, to be read in any order."""
+    sets = _labelled_sets(data, classifier)
     first_two = list(islice(sets, 2))
 
     return first_two[0] if len(first_two) == 1 else spool_images(chain(first_two, sets))
@@ -57,10 +54,10 @@ def _parts(data: Any, *, streaming: bool) -> Iterator[Part]:
         raise no_images()
 
 
-def _labelled_sets(data: Any, classifier: Classifier, any_output: bool) -> Iterator[ImageSet]:
+def _labelled_sets(data: Any, classifier: Classifier) -> Iterator[ImageSet]:
     for part in _parts(data, streaming=False):
         for images in read(part, classifier):
-            yield label(images, part.labels, classifier, any_output=any_output)
+            yield label(images, part.labels, classifier)
 
 
 def unpack_attacks(data: Any) -> Any:

@@ -138,7 +138,6 @@ def _open_array(x: Array, preprocessing: Preprocessing) -> ImageSet:
     as_batch(x[:1], preprocessing)  # a wrong range shows at once; the other rows are checked as they are read
 
     def read_rows(rows: Tensor) -> Tensor:
-        # torch 2.6 cannot index a uint16 tensor with brackets.
         chosen = x.index_select(0, rows.to(x.device)) if isinstance(x, Tensor) else x[rows.numpy()]
         return as_batch(chosen, preprocessing)
 

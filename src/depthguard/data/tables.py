@@ -4,12 +4,13 @@ import csv
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain
 from pathlib import Path
 from typing import TextIO
 
+from depthguard.data import folders
 from depthguard.data.parts import Part, TextLabels
 from depthguard.errors import DepthguardError, warn
 
@@ -21,7 +22,11 @@ SUFFIXES = frozenset({".csv", ".tsv", ".txt"}) | _SPREADSHEET_SUFFIXES
 _FILE_HEADINGS = ("file", "filepath", "path", "imagepath", "filename", "imagefile", "image")
 _LABEL_HEADINGS = ("label", "labels", "classindex", "classid", "class", "classname", "target", "category")
 _DELIMITERS = ",;\t|"
-_MOST_TITLE_LINES = 50
+_SEPARATORS = _DELIMITERS + '" \r\n'
+
+# A line of a list that has no header, such as ImageNet's.
+_IMAGE_NAME = f".*(?:{'|'.join(map(re.escape, sorted(folders.SUFFIXES)))})"
+_PATH_AND_CLASS = re.compile(f'"?(?P<path>{_IMAGE_NAME})(?:[{_SEPARATORS}](?P<label>.*))?', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -38,9 +43,6 @@ class _Header:
     delimiter: str
     headings: list[str]
 
-    def has_any(self, headings: Sequence[str]) -> bool:
-        return any(heading in self.headings for heading in headings)
-
 
 def list_table(table: Path, *, labelled: bool) -> Part:
     """The files that a table lists, which must all exist, and if ``labelled`` their labels."""
@@ -55,7 +57,7 @@ def list_table(table: Path, *, labelled: bool) -> Part:
     paths = [entry.path for entry in entries]
     if not labelled or not entries:
         return Part(paths)
-    if entries[0].label is None:
+    if all(entry.label is None for entry in entries):
         warn(f"{table} has no 'label' column, so the model's predictions stand in")
         return Part(paths)
 
@@ -82,12 +84,11 @@ def _labels(entries: Sequence[ListedFile], table: Path) -> TextLabels:
 
 
 def read_table(table: Path, extra: str | None = None) -> Iterator[ListedFile]:
-    """The rows under the header. File names are relative to the table's folder."""
+    """File names are relative to the table's folder."""
     try:
         _refuse_spreadsheet(table)
         with table.open(encoding="utf-8-sig", newline="") as file:
-            header = _find_header(file, table)
-            yield from _entries(file, header, table, extra)
+            yield from _rows(file, table, extra)
     except UnicodeDecodeError as error:
         raise DepthguardError(f"{table} is not UTF-8 text: save it as 'CSV UTF-8'") from error
     except (OSError, csv.Error) as error:
@@ -102,27 +103,26 @@ def _refuse_spreadsheet(table: Path) -> None:
         raise DepthguardError(f"{table} is a spreadsheet, and not a text table: save it as 'CSV UTF-8'")
 
 
-def _find_header(file: TextIO, table: Path) -> _Header:
-    """Read up to the header. A title can hold the word 'file' too, so a line with both headings wins."""
-    candidates = []
-    for line, text in enumerate(islice(iter(file.readline, ""), _MOST_TITLE_LINES), 1):
+def _rows(file: TextIO, table: Path, extra: str | None) -> Iterator[ListedFile]:
+    """A table starts at the first line that is a header, or that starts with an image's path."""
+    for line, text in enumerate(iter(file.readline, ""), 1):
         for delimiter in _DELIMITERS:
-            cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))
-            candidate = _Header(line, delimiter, _headings(cells))
-            if candidate.has_any(_FILE_HEADINGS):
-                candidates.append(candidate)
+            headings = _headings(next(csv.reader([text], delimiter=delimiter, skipinitialspace=True)))
+            if any(heading in _FILE_HEADINGS for heading in headings):
+                return _entries(file, _Header(line, delimiter, headings), table, extra)
 
-    if not candidates:
-        raise DepthguardError(
-            f"{table} has no header with a 'file' column: start it with the line file,label"
-        )
-    header = max(candidates, key=lambda candidate: candidate.has_any(_LABEL_HEADINGS))
+        if extra is None and _PATH_AND_CLASS.fullmatch(text.strip()):
+            return _bare_entries(enumerate(chain([text], file), line), table)
 
-    file.seek(0)
-    for _ in range(header.line):
-        file.readline()
+    raise DepthguardError(f"{table} has no header with a 'file' column: start it with the line file,label")
 
-    return header
+
+def _bare_entries(lines: Iterable[tuple[int, str]], table: Path) -> Iterator[ListedFile]:
+    for line, text in lines:
+        found = _PATH_AND_CLASS.fullmatch(text.strip())
+        name, label = found.group("path", "label") if found else (text.strip(_SEPARATORS), None)
+        if name:
+            yield ListedFile(line, _locate(table.parent, name), (label or "").strip(_SEPARATORS) or None)
 
 
 def _entries(file: TextIO, header: _Header, table: Path, extra: str | None) -> Iterator[ListedFile]:
@@ -135,10 +135,7 @@ def _entries(file: TextIO, header: _Header, table: Path, extra: str | None) -> I
     if extra is not None and extra_column is None:
         raise DepthguardError(f"{table} has no column {extra!r}: name one of {', '.join(header.headings)}")
 
-    rows = csv.reader(file, delimiter=header.delimiter, skipinitialspace=True)
-    for row in rows:
-        line = header.line + rows.line_num
-        cells = [cell.strip() for cell in row]
+    for line, cells in _cells(file, header, table, file_column):
         if not any(cells) or _headings(cells) == header.headings:
             continue
 
@@ -149,7 +146,7 @@ def _entries(file: TextIO, header: _Header, table: Path, extra: str | None) -> I
             )
         cells += [""] * (width - len(cells))
 
-        name = cells[file_column].replace("\\", "/")
+        name = cells[file_column]
         if not name:
             raise DepthguardError(f"{table}, line {line} names no file: fill it in or delete the row")
         label = None if label_column is None else cells[label_column]
@@ -158,8 +155,30 @@ def _entries(file: TextIO, header: _Header, table: Path, extra: str | None) -> I
         yield ListedFile(line, _locate(table.parent, name), label, extra_cell)
 
 
+def _cells(file: TextIO, header: _Header, table: Path, file_column: int) -> Iterator[tuple[int, list[str]]]:
+    """Each row's first line, and its cells. A quote that is left open would take in the rows after it."""
+    rows = csv.reader(file, delimiter=header.delimiter, skipinitialspace=True)
+    line = header.line + 1
+    open_quote = "{}, line {} opens a quote that runs over the next rows: close it, or delete it"
+
+    def is_a_row(text: str) -> bool:
+        name = "".join(text.split(header.delimiter)[file_column:][:1]).strip(_SEPARATORS)
+        return bool(re.fullmatch(_IMAGE_NAME, name, re.IGNORECASE)) or os.path.isfile(table.parent / name)  # noqa: PTH113
+
+    try:
+        for row in rows:
+            if any(is_a_row(text) for cell in row for text in cell.splitlines()[1:]):
+                raise DepthguardError(open_quote.format(table, line))
+
+            yield line, [cell.strip() for cell in row]
+            line = header.line + rows.line_num + 1
+    except csv.Error as error:  # a cell has outgrown its limit
+        raise DepthguardError(open_quote.format(table, line)) from error
+
+
 def _locate(folder: Path, name: str) -> Path:
     """An accented letter is one character or two, and macOS, other systems and editors do not agree which."""
+    name = name.replace("\\", "/")
     if name.isascii() or os.path.exists(folder / name):  # noqa: PTH110
         return folder / name
 

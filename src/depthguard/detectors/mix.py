@@ -23,7 +23,7 @@ from depthguard.numerics.norms import INF
 from depthguard.progress import track
 
 _LARGEST_CHANGE = 0.5  # for each pixel
-_PROBE_IMAGES = 48
+_TRIAL_IMAGES = 48
 
 
 @dataclass(frozen=True)
@@ -110,13 +110,13 @@ def _typical_distances(context: FitContext, gradients: bool) -> dict[float, floa
     classifier = context.stand_in or context.classifier
 
     def median(norm: float) -> float:
-        probe = Attack.parse(f"deepfool:norm={norm},rivals=1,steps=20")
+        trial = Attack.parse(f"deepfool:norm={norm},rivals=1,steps=20")
 
         def distance(x: torch.Tensor) -> torch.Tensor:
             problem = Problem(classifier, x, classifier(x).argmax(1), Noise.of(x, context.key), False)
-            return attack_distance(problem, probe)
+            return attack_distance(problem, trial)
 
-        return float(context.clean[:_PROBE_IMAGES].map(distance, classifier).median())
+        return float(context.clean[:_TRIAL_IMAGES].map(distance, classifier).median())
 
     l2 = median(2)
     linf = median(INF)

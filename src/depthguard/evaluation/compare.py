@@ -27,7 +27,6 @@ from depthguard.evaluation.settings import (
 )
 from depthguard.evaluation.suites import SETTINGS
 from depthguard.evaluation.training import TrainingAttacks, takes_attacks, training_mixes
-from depthguard.guard.fitting import open_holdout
 from depthguard.guard.guard import Guard
 from depthguard.guard.splitting import split_holdout
 from depthguard.models.classifier import Classifier
@@ -115,8 +114,7 @@ def compare(
         Guard(classifier, name, rates[0], seed)  # refuses a bad spec before any long work
 
     with classifier.in_use():
-        holdout, classifier = open_holdout(holdout, classifier, seed)
-        holdout = with_ids(holdout)
+        holdout = with_ids(open_images(holdout, classifier))
         classifier = classifier.for_shape(holdout.shape)
         known = holdout.ids
         if reference is not None:

@@ -26,7 +26,7 @@ from depthguard.evaluation.settings import (
 from depthguard.guard.fitted import FittedGuard, ModelFacts
 from depthguard.guard.guard import Guard, fitted
 from depthguard.models.classifier import Classifier
-from depthguard.models.probes import answers_alike
+from depthguard.models.patterns import answers_alike
 from depthguard.progress import track
 
 
@@ -182,7 +182,7 @@ def _same_model(first: FittedGuard, other: FittedGuard) -> bool:
         return False
 
     # A guard of format version 1 has no probes.
-    if ours.probes is not None:
-        return answers_alike(other.classifier, ours.probes)
+    if ours.patterns is not None:
+        return answers_alike(other.classifier, ours.patterns)
 
-    return theirs.probes is None or answers_alike(first.classifier, theirs.probes)
+    return theirs.patterns is None or answers_alike(first.classifier, theirs.patterns)

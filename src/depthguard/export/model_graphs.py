@@ -16,7 +16,7 @@ from depthguard.models.classifier import Classifier
 from depthguard.models.feeding import Feed
 from depthguard.models.layers import tapping
 from depthguard.models.outputs import as_logits, find_candidates
-from depthguard.models.probes import probe_images
+from depthguard.models.patterns import pattern_images
 from depthguard.models.runtime import Runtime
 
 if TYPE_CHECKING:
@@ -66,11 +66,11 @@ def weight_bytes(classifier: Classifier) -> int:
 
 def _from_file(classifier: Classifier, layers: Sequence[str], one_at_a_time: bool) -> ModelGraphs:
     model = cast("OnnxModel", classifier.model)
-    x = probe_images(classifier.preprocessing.shape)
+    x = pattern_images(classifier.preprocessing.shape)
     feed = replace(model.feed(x), most_images=1) if one_at_a_time else model.feed(x)
 
     # A name that holds a dot is given as a position.
-    name = classifier.profile(x.shape[1:]).output or next(iter(classifier.candidates(x)))
+    name = classifier.profile(x.shape[1:]).chosen
 
     tensors = [model.graph.tensor_of(name), *(model.graph.tensors[layer] for layer in layers)]
     plain = with_free_batch(model.graph.giving(tensors[:1]), tensors[:1], feed, x)
@@ -80,7 +80,7 @@ def _from_file(classifier: Classifier, layers: Sequence[str], one_at_a_time: boo
 
 
 def _from_module(classifier: Classifier, layers: Sequence[str], one_at_a_time: bool) -> ModelGraphs:
-    x = probe_images(classifier.preprocessing.shape)
+    x = pattern_images(classifier.preprocessing.shape)
     feed = Feed(classifier.dtype, "NCHW", 1 if one_at_a_time else None, *x.shape[1:])
     profile = classifier.profile(x.shape[1:])
 
@@ -106,7 +106,7 @@ def _from_module(classifier: Classifier, layers: Sequence[str], one_at_a_time: b
 
 def _check_outputs(found: ModelGraphs, classifier: Classifier) -> None:
     session = Session(found.plain.SerializeToString())
-    images = probe_images(classifier.preprocessing.shape)
+    images = pattern_images(classifier.preprocessing.shape)
 
     for x in (images[:1], images):
         (outputs,) = session(found.feed.as_input(classifier.inputs(x)))

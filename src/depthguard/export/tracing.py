@@ -15,12 +15,11 @@ from onnxscript import optimizer
 from torch import Tensor, nn
 
 from depthguard.errors import first_line
-from depthguard.export.old_torch import OldTorchRepairs
 
 OPSET = 18
 EXAMPLE_BATCH = 3  # the exporter would take a length of 1 for fixed
 
-_LARGEST_BATCH = 2**30  # torch 2.6 asks for a bound, which the graph does not keep
+_LARGEST_BATCH = 2**30  # a bound for the tracer, which the graph does not keep
 
 Function = Callable[..., Sequence[Tensor]]
 
@@ -33,8 +32,7 @@ class _Traced(nn.Module):
         self.training = False
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        with OldTorchRepairs():
-            return tuple(self.function(*inputs))
+        return tuple(self.function(*inputs))
 
 
 def trace(
@@ -68,7 +66,7 @@ def trace(
         assert converted is not None
         _simplify(converted.model)
 
-    # The runtime works out shapes itself, and torch 2.6 leaves the example's batch size in some of these.
+    # The runtime works out shapes itself, and these may hold the example's batch size.
     model = converted.model_proto
     del model.graph.value_info[:]
 

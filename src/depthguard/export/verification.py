@@ -8,8 +8,8 @@ from depthguard.errors import DepthguardError, first_line
 from depthguard.export.runtime import Session
 from depthguard.guard.fitted import FittedGuard
 from depthguard.guard.verdicts import Verdicts, join, judge, score_scale
+from depthguard.models.patterns import pattern_images
 from depthguard.models.preprocessing import Shape
-from depthguard.models.probes import probe_images
 from depthguard.numerics.filters import gaussian_blur
 from depthguard.numerics.norms import to_8_bit
 
@@ -23,7 +23,7 @@ _CLOSE_CALL = 0.02  # of the range of an image's logits; within it, rounding may
 
 def trial_images(shape: Shape) -> Tensor:
     """A guard holds no images, so these are made: grids of colours, sharp, blurred and faint."""
-    grids = probe_images(shape)
+    grids = pattern_images(shape)
     blurred = gaussian_blur(grids, max(min(shape[1:]) / 16, 1))
     faint = 0.2 * grids + 0.6 * blurred.flip(0)
 

@@ -11,8 +11,8 @@ from depthguard.guard.calibration import Calibration
 from depthguard.models.classifier import Classifier, Source
 from depthguard.models.fingerprint import fingerprint
 from depthguard.models.outputs import Outputs
+from depthguard.models.patterns import answers_alike, pattern_logits
 from depthguard.models.preprocessing import Preprocessing
-from depthguard.models.probes import answers_alike, probe_logits
 
 
 @dataclass
@@ -26,7 +26,7 @@ class ModelFacts:
     source: Source | None
     accuracy: float | None  # on the calibration images, if they had labels
     outputs: Outputs
-    probes: Tensor | None  # the logits of the probe images
+    patterns: Tensor | None  # the logits of the test patterns
 
     @classmethod
     def of(cls, classifier: Classifier, accuracy: float | None) -> Self:
@@ -41,12 +41,12 @@ class ModelFacts:
             source=classifier.source,
             accuracy=accuracy,
             outputs=Outputs(profile.output, bool(classifier.outputs.probabilities)),
-            probes=_repeatable_probes(classifier),
+            patterns=_repeatable_patterns(classifier),
         )
 
 
-def _repeatable_probes(classifier: Classifier) -> Tensor | None:
-    logits = probe_logits(classifier)
+def _repeatable_patterns(classifier: Classifier) -> Tensor | None:
+    logits = pattern_logits(classifier)
     if not logits.isfinite().all():
         return None
 

@@ -4,30 +4,33 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from depthguard.data.imageset import ImageSet
-from depthguard.data.labels import check_range
 from depthguard.data.loading import open_adversarial, open_images, predictions, with_ids, with_labels
+from depthguard.data.splits import shuffled
 from depthguard.detectors.base import Detector, FitContext
 from depthguard.detectors.registry import parse_detector
 from depthguard.errors import DepthguardError, warn
 from depthguard.guard.calibration import uneven_classes
 from depthguard.guard.coverage import warn_of_few_classes
 from depthguard.guard.fitted import FittedGuard, ModelFacts, PerClass, Record
-from depthguard.guard.likeness import measure_likeness
 from depthguard.guard.scoring import calibration_scores
 from depthguard.guard.splitting import Split, distinct_images, split_holdout, usable_attacks
 from depthguard.guard.witness import check_agreement, paired
-from depthguard.models.ambiguity import settle_output
 from depthguard.models.classifier import Classifier
 from depthguard.models.stand_ins import SAMPLE_SIZE, check_gradient_source
 from depthguard.numerics import conformal
-from depthguard.numerics.noise import derive_key, generator
+from depthguard.numerics.likeness import grouping_levels
+from depthguard.numerics.noise import derive_key
+from depthguard.numerics.phases import signature_bits
 
 _LEAST_ACCURACY = 0.35  # of the way from chance to perfect
-_IMAGES_FOR_OUTPUT = 256
+
+_IMAGES_FOR_LIKENESS = 2000
+_SIGNATURE_KEY = 0  # similarities are spread alike under every key
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,8 @@ def fit_guard(
 ) -> FittedGuard:
     kind, options = parse_detector(settings.spec)
 
-    images, classifier = open_holdout(holdout, classifier, settings.seed)
-    images = with_ids(images)
+    with classifier.in_use():
+        images = with_ids(open_images(holdout, classifier))
     classifier = _with_witness_if_used(classifier, kind, settings).for_shape(images.shape)
 
     with classifier.in_use():
@@ -75,7 +78,7 @@ def fit_guard(
         _warn_of_uneven_classes(scores, labels, settings.fpr, classifier)
 
     per_class = _per_class(labels, settings.fpr) if settings.per_class else None
-    likeness = measure_likeness(images, settings.seed)
+    likeness = _measure_likeness(images, settings.seed)
 
     record = Record(
         settings.spec, settings.fpr, settings.seed, model, scores, ids, per_class, witness, likeness
@@ -107,25 +110,9 @@ def recalibrate(guard: FittedGuard, data: Any, fpr: float, per_class: bool) -> t
         calibration=scores,
         images=record.images | {"calibration": images.ids},
         per_class=_per_class(labels, fpr) if per_class else None,
-        likeness=measure_likeness(given, record.seed),
+        likeness=_measure_likeness(given, record.seed),
     )
     return replace(guard, record=renewed), labels
-
-
-def open_holdout(holdout: Any, classifier: Classifier, seed: int) -> tuple[ImageSet, Classifier]:
-    """The images, and a classifier that names its output, which their labels may help to choose."""
-    with classifier.in_use():
-        images = open_images(holdout, classifier, any_output=True)
-        has_rivals = bool(classifier.profile(images.shape).rivals)
-
-        order = torch.randperm(len(images), generator=generator(seed, "output"))
-        sample = images[order[:_IMAGES_FOR_OUTPUT]]
-        settled = settle_output(classifier, sample.shape, sample.batches(classifier), sample.labels)
-
-    if images.labels is not None:
-        check_range(images.labels, settled.profile(images.shape).n_classes, has_rivals=has_rivals)
-
-    return images, settled
 
 
 def _with_witness_if_used(classifier: Classifier, kind: type[Detector], settings: FitSettings) -> Classifier:
@@ -230,3 +217,11 @@ def _warn_of_uneven_classes(scores: Tensor, labels: Tensor, fpr: float, classifi
         f"{shares[worst]:.0%} of the clean images predicted as {name} are flagged, against "
         f"{fpr * 100:g}% of all{others}: --per-class (per_class=True) gives each class its own threshold"
     )
+
+
+def _measure_likeness(images: ImageSet, seed: int) -> Tensor:
+    """What a monitor needs to know of clean images. These still hold any near-duplicates, as traffic will."""
+    sample = shuffled(images, seed)[:_IMAGES_FOR_LIKENESS]
+    signatures = [signature_bits(chunk.load(), _SIGNATURE_KEY) for chunk in sample.chunks(64)]
+
+    return torch.from_numpy(grouping_levels(np.concatenate(signatures)))

@@ -11,9 +11,10 @@ from depthguard.models.classifier import Classifier, Source
 from depthguard.models.description import Description, Role
 from depthguard.models.fingerprint import has_fingerprint
 from depthguard.models.hub_resizing import Library
+from depthguard.models.outputs import Outputs, SeveralOutputs
+from depthguard.models.patterns import answers_alike
 from depthguard.models.picture_functions import OwnFunction
 from depthguard.models.preprocessing import same_values
-from depthguard.models.probes import answers_alike
 from depthguard.models.resizing import Resize
 
 
@@ -70,7 +71,8 @@ def _matched(facts: ModelFacts, role: Role, classifier: Classifier) -> Classifie
     if not has_fingerprint(classifier.model, facts.fingerprint):
         raise DepthguardError(
             f"this guard was fitted on a {role} with other weights (the fingerprints differ): "
-            "load the same weights, in the same precision and format, or fit a new guard with fit --like"
+            f"name the same with --{role} and --weights, in the same precision and format, "
+            "or fit a new guard with fit --like"
         )
 
     _check_normalisation(facts, role, classifier)
@@ -84,14 +86,25 @@ def _matched(facts: ModelFacts, role: Role, classifier: Classifier) -> Classifie
         facts.preprocessing, bits=bits, resize=_matched_resize(facts, role, classifier)
     )
     matched.classes = classifier.classes or facts.classes
+    matched.outputs = _stored_outputs(matched)
 
-    if facts.probes is not None and not answers_alike(matched, facts.probes):
+    if facts.patterns is not None and not answers_alike(matched, facts.patterns):
         raise DepthguardError(
             f"this guard was fitted on a {role} that gives other outputs on the same images: "
             "load the same code and weights, or fit a new guard"
         )
 
     return matched
+
+
+def _stored_outputs(classifier: Classifier) -> Outputs:
+    """A stored guard that names none of several outputs was fitted on the first."""
+    try:
+        classifier.profile(classifier.preprocessing.shape)
+    except SeveralOutputs as error:
+        return replace(classifier.outputs, name=error.names[0])
+
+    return classifier.outputs
 
 
 def _matched_resize(facts: ModelFacts, role: Role, classifier: Classifier) -> Resize | None:
@@ -159,5 +172,6 @@ def _fitted_output(facts: ModelFacts, classifier: Classifier) -> str | None:
     if facts.outputs.name is not None or classifier.outputs.name is None:
         return facts.outputs.name
 
-    chosen = classifier.with_outputs(facts.outputs).profile(facts.preprocessing.shape).output
+    unnamed = classifier.with_outputs(facts.outputs).for_shape(facts.preprocessing.shape)
+    chosen = unnamed.with_outputs(_stored_outputs(unnamed)).profile(facts.preprocessing.shape).output
     return chosen or classifier.outputs.name

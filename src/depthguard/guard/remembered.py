@@ -4,13 +4,12 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from depthguard.errors import DepthguardError, warn
+from depthguard.errors import DepthguardError
 from depthguard.guard.fitted import ModelFacts
 from depthguard.models.classifier import Classifier, Source
 from depthguard.models.description import Description, Device, Role, errors_of
-from depthguard.models.fingerprint import has_fingerprint
 from depthguard.models.hub_resizing import Library
-from depthguard.models.locations import kind_of, possible_sources
+from depthguard.models.locations import kind_of, moved
 from depthguard.models.picture_functions import OwnFunction
 from depthguard.models.resizing import CentralWindow
 from depthguard.models.sources import build
@@ -27,9 +26,9 @@ def load_same(
             f"this guard was fitted at the size {facts.preprocessing.size}: leave --size out"
         )
 
-    sources = _sources(facts.source, role, guard_file, given)
+    source = _source(facts.source, role, guard_file, given)
     with errors_of(role):
-        classifier = _the_right_one(facts, role, sources, device)
+        classifier = build(source.name, source.weights, device, trusts_logits=not facts.outputs.probabilities)
         classifier.preprocessing = facts.preprocessing
         classifier.outputs = facts.outputs
         classifier.classes = facts.classes
@@ -49,7 +48,7 @@ def load_like(
     if isinstance(fitted.resize, OwnFunction) and given.preprocess is None and given.resize is None:
         raise unnamed_function(fitted.resize)
 
-    source, *_ = _sources(facts.source, role, guard_file, given)
+    source = _source(facts.source, role, guard_file, given)
     with errors_of(role):
         classifier = build(source.name, source.weights, device, trusts_logits=given.probabilities is False)
 
@@ -78,7 +77,7 @@ def unnamed_function(function: OwnFunction) -> DepthguardError:
     )
 
 
-def _sources(remembered: Source | None, role: Role, guard_file: Path, given: Description) -> list[Source]:
+def _source(remembered: Source | None, role: Role, guard_file: Path, given: Description) -> Source:
     """What the caller names is taken as it is. What the guard remembers may have moved with it."""
     name = given.source
     if name is None and (remembered is None or must_be_named(remembered)):
@@ -89,42 +88,9 @@ def _sources(remembered: Source | None, role: Role, guard_file: Path, given: Des
         remembered = Source(name)
     assert remembered is not None
 
-    sources = possible_sources(remembered, guard_file)
-    if name is not None:
-        sources = [replace(source, name=name) for source in sources]
-    if given.weights is not None:
-        sources = [replace(source, weights=os.fspath(given.weights)) for source in sources]
+    found = moved(remembered, guard_file)
 
-    return list(dict.fromkeys(sources))
-
-
-def _the_right_one(facts: ModelFacts, role: Role, sources: list[Source], device: Device) -> Classifier:
-    """Where a file of that name is in several places, the fingerprint tells which is meant."""
-
-    def built(source: Source) -> Classifier:
-        return build(source.name, source.weights, device, trusts_logits=not facts.outputs.probabilities)
-
-    for source in sources if len(sources) > 1 else ():
-        try:
-            classifier = built(source)
-        except DepthguardError:
-            continue
-
-        if has_fingerprint(classifier.model, facts.fingerprint):
-            _warn_if_replaced(facts.source, sources[0], source, role)
-            return classifier
-
-    return built(sources[0])
-
-
-def _warn_if_replaced(remembered: Source | None, first: Source, used: Source, role: Role) -> None:
-    """Whoever put a new model in the old one's place would believe that it is guarded."""
-    place = first.weights or first.name
-    if used != first and remembered is not None and place == (remembered.weights or remembered.name):
-        warn(
-            f"{place} is no longer this guard's {role}, so the copy at {used.weights or used.name} is "
-            "used: to guard the new one, run `depthguard fit --like`"
-        )
+    return Source(name or found.name, found.weights if given.weights is None else os.fspath(given.weights))
 
 
 def _unnamed_model(source: Source | None, role: Role) -> DepthguardError:

@@ -11,7 +11,7 @@ from depthguard.data.loading import predictions
 from depthguard.errors import DepthguardError, warn
 from depthguard.models.classifier import Classifier
 from depthguard.models.fingerprint import fingerprint
-from depthguard.models.probes import answers_alike, probe_logits
+from depthguard.models.patterns import answers_alike, pattern_logits
 
 _MOST_IMAGES = 500
 _LEAST_AGREEMENT = 0.2  # of the way from chance to always; a robust witness is often much less accurate
@@ -61,7 +61,7 @@ def _is_a_copy(witness: Classifier, classifier: Classifier) -> bool:
 
     # Models that hide their weights, as frozen ones do, all have one fingerprint.
     shows_weights = any(True for _ in classifier.model.parameters())
-    return shows_weights or answers_alike(witness, probe_logits(classifier))
+    return shows_weights or answers_alike(witness, pattern_logits(classifier))
 
 
 def _check_predictions(labels: Tensor, witnessed: Tensor, n_classes: int) -> None:

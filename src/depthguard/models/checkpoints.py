@@ -36,7 +36,7 @@ _BYSTANDERS = (
 
 
 class _Skipped:
-    """Stands in for each of those, so that not even their own code sees what the file holds."""
+    """Takes the place of each of those, so that not even their own code sees what the file holds."""
 
     def __init__(self, *arguments: Any) -> None:
         pass
@@ -91,9 +91,9 @@ def _load(path: Path) -> Any:
         return load_file(path)
 
     allowed = {_global_name(entry) for entry in torch.serialization.get_safe_globals()}
-    stand_ins: list[Any] = [(_Skipped, name) for name in _BYSTANDERS if name not in allowed]
+    skipped: list[Any] = [(_Skipped, name) for name in _BYSTANDERS if name not in allowed]
 
-    with torch.serialization.safe_globals(stand_ins):
+    with torch.serialization.safe_globals(skipped):
         return torch.load(path, map_location="cpu", weights_only=True)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from depthguard.errors import DepthguardError, first_line, warn
+from depthguard.errors import DepthguardError, first_line
 from depthguard.models.borrowing import borrow
 from depthguard.models.function_models import FunctionModel
 from depthguard.models.gradients import NoGradients, input_gradient, no_gradients, with_gradient_of
@@ -24,7 +24,7 @@ from depthguard.models.resizing import Interpolation, Mode
 from depthguard.models.runtime import Runtime, run_with_taps
 from depthguard.numerics.noise import generator
 
-__all__ = ["Classifier", "Source", "input_gradient", "no_gradients", "warn_of_rivals"]
+__all__ = ["Classifier", "Source", "input_gradient", "no_gradients"]
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,6 @@ class Classifier:
         self.witness: Classifier | None = None
         self._profiles: dict[tuple[Shape, torch.device, Outputs], Profile] = {}
         self._has_gradients: dict[torch.Size, bool] = {}
-        self._has_warned_of_rivals = False
 
     @property
     def device(self) -> torch.device:
@@ -147,11 +146,6 @@ class Classifier:
         Example:
             >>> logits, tapped = classifier.run(x, {"layer3": lambda output: output.mean((2, 3))})
         """
-        profile = self.profile(x.shape[1:])
-        if profile.rivals and not self._has_warned_of_rivals:
-            self._has_warned_of_rivals = True
-            warn_of_rivals(profile.rivals)
-
         if x.requires_grad:
             lender = self._converted(x) or self.stand_in_for(x)
             if lender is not None:
@@ -282,11 +276,6 @@ class Classifier:
 
         return preprocessing.normalise(x).to(self.dtype, memory_format=memory_format, copy=True)
 
-    def candidates(self, x: Tensor) -> dict[str, Tensor]:
-        """Every output that could be the logits, by name."""
-        with self.in_use(), torch.no_grad():
-            return find_candidates(self._forward(x), len(x), self.outputs.name)
-
     def in_use(self) -> AbstractContextManager[None]:
         """Hold the model and its helpers for a piece of work: in evaluation mode, with gradients on offer."""
         devices = {self.model: self.device}
@@ -367,7 +356,6 @@ class Classifier:
 
         converted = self.with_stand_in(None)
         converted.model = module
-        converted._has_warned_of_rivals = True
 
         return converted
 
@@ -402,15 +390,6 @@ class Classifier:
             )
 
         return profile
-
-
-def warn_of_rivals(rivals: Mapping[str, int]) -> None:
-    """``rivals`` gives the width of each output that could be the logits. The first is taken."""
-    listed = ", ".join(f"{name} (N×{width})" for name, width in rivals.items())
-    warn(
-        f"the model's outputs {listed} could each be its logits, and the first is taken: "
-        "choose one with --output (output=)"
-    )
 
 
 def checked_stand_in(stand_in: Any) -> Classifier | None:

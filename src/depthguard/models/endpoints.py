@@ -4,8 +4,12 @@ import http.client
 import json
 import math
 import os
+import socket
 import ssl
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -14,6 +18,7 @@ from depthguard.errors import DepthguardError, first_line
 
 AUTHORIZATION = "DEPTHGUARD_MODEL_AUTHORIZATION"
 TIMEOUT = "DEPTHGUARD_MODEL_TIMEOUT"
+JSON_LENGTH = "Inference-Header-Content-Length"
 
 PAUSES = (0.25, 1.0, 4.0)  # seconds before each retry
 _USUAL_TIMEOUT = 30.0
@@ -21,8 +26,12 @@ _PASSING_FAULTS = (408, 429, 500, 502, 503, 504)
 _LARGEST_ANSWER = 2**28
 
 
+class Refused(DepthguardError):
+    """The server has answered, and will not take this request."""
+
+
 class Unavailable(DepthguardError):
-    """Every try has failed, so other images would fare no better."""
+    """The model cannot be used, so other images would fare no better."""
 
 
 @dataclass(frozen=True)
@@ -50,11 +59,15 @@ class Endpoint:
 
         return cls(address, _timeout(), _authorization())
 
-    def ask(self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None) -> Any:
-        """The JSON answer to a GET, or with a body to a POST. ``path`` is from the server's root."""
+    def get(self, path: str) -> Any:
+        """The JSON answer. ``path`` is from the server's root."""
+        return self.ask(path, None, {})[0]
+
+    def ask(self, path: str, body: bytes | None, headers: dict[str, str]) -> tuple[Any, bytes]:
+        """The answer's JSON, and any tensors that follow it as bytes."""
         for pause in (*PAUSES, None):
             try:
-                status, answer = self._try(path, body, headers or {})
+                status, answer, tensors = self._try(path, body, headers)
             except ssl.SSLCertVerificationError as error:
                 raise self.fault(f"is not trusted ({error.verify_message})", "set SSL_CERT_FILE") from error
             except TimeoutError:
@@ -63,62 +76,73 @@ class Endpoint:
                 reason = first_line(error)
             else:
                 if status not in _PASSING_FAULTS:
-                    return self._parsed(status, answer)
+                    return self._parsed(status, answer), tensors
                 reason = _refusal(status, answer)
 
             if pause is not None:
                 time.sleep(pause)
 
-        fault = self.fault(f"failed {len(PAUSES) + 1} times ({reason})", "check that the server is up")
-        raise Unavailable(str(fault))
+        raise self.fault(
+            f"failed {len(PAUSES) + 1} times ({reason})", "check that the server is up", Unavailable
+        )
 
-    def fault(self, what: str, remedy: str) -> DepthguardError:
+    def fault(self, what: str, remedy: str, kind: type[DepthguardError] = DepthguardError) -> DepthguardError:
         """``what`` may quote the server, which may quote the request."""
         if self.authorization:
             what = what.replace(self.authorization.split()[-1], "...")
         what = "".join(filter(str.isprintable, what))
 
-        return DepthguardError(f"the model at {self.address} {what[:400]}: {remedy}")
+        return kind(f"the model at {self.address} {what[:400]}: {remedy}")
 
-    def _try(self, path: str, body: bytes | None, headers: dict[str, str]) -> tuple[int, bytes]:
+    def _try(self, path: str, body: bytes | None, headers: dict[str, str]) -> tuple[int, bytes, bytes]:
         parts = urlsplit(self.address)
         kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
         if self.authorization:
             headers = headers | {"Authorization": self.authorization}
 
         deadline = time.monotonic() + self.timeout
-        connection = kind(parts.netloc, timeout=self.timeout)
-        try:
-            connection.request("GET" if body is None else "POST", path, body, headers)
-            with connection.getresponse() as response:
-                return response.status, self._read(response, deadline)
-        finally:
-            connection.close()
+        with closing(kind(parts.netloc, timeout=self.timeout)) as connection:
+            connection.connect()
+            with _cut_off_at(connection.sock, deadline):
+                connection.request("GET" if body is None else "POST", path, body, headers)
+                with connection.getresponse() as response:
+                    answer = response.read(_LARGEST_ANSWER + 1)
 
-    def _read(self, response: http.client.HTTPResponse, deadline: float) -> bytes:
-        """The socket's timeout holds for each read, so alone it would let an answer trickle for ever."""
-        answer = bytearray()
-        for piece in iter(lambda: response.read1(2**16), b""):
-            answer += piece
-            if time.monotonic() > deadline:
-                raise TimeoutError
-            if len(answer) > _LARGEST_ANSWER:
-                raise self.fault("sends an answer of over 256 MiB", "serve only its scores")
-
+        if len(answer) > _LARGEST_ANSWER:
+            raise self.fault("sends an answer of over 256 MiB", "serve only its scores")
         if response.length:
-            raise http.client.IncompleteRead(bytes(answer), response.length)
+            raise http.client.IncompleteRead(answer, response.length)
 
-        return bytes(answer)
+        end = int(response.getheader(JSON_LENGTH) or len(answer))
+        return response.status, answer[:end], answer[end:]
 
     def _parsed(self, status: int, answer: bytes) -> Any:
         if status != 200:
             remedy = f"check {AUTHORIZATION}" if status in (401, 403) else "check the address and the images"
-            raise self.fault(f"refuses the request ({_refusal(status, answer)})", remedy)
+            raise self.fault(f"refuses the request ({_refusal(status, answer)})", remedy, Refused)
 
         try:
             return json.loads(answer)
         except (ValueError, RecursionError) as error:
             raise self.fault("does not answer in JSON", "check the address") from error
+
+
+@contextmanager
+def _cut_off_at(line: socket.socket, deadline: float) -> Iterator[None]:
+    """A socket's timeout holds for each read, so alone it would let headers or a body trickle for ever."""
+
+    def cut_off() -> None:
+        with suppress(OSError):
+            socket.socket.shutdown(line, socket.SHUT_RDWR)
+
+    timer = threading.Timer(deadline - time.monotonic(), cut_off)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        if time.monotonic() >= deadline:
+            raise TimeoutError
 
 
 def _refusal(status: int, answer: bytes) -> str:

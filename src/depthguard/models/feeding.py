@@ -21,7 +21,7 @@ class Feed:
     """None stands for whatever the input leaves free."""
 
     dtype: torch.dtype
-    axes: str  # such as "NCHW"
+    axes: str  # such as "NCHW". In "NF" each image is flat, and "N1CHW" has a spare axis
     batch: int | None
     channels: int | None
     height: int | None
@@ -38,7 +38,8 @@ class Feed:
             )
 
         axes = _axes(dims)
-        lengths = {"N": 1, "C": 1} | dict(zip(axes, dims, strict=True))
+        unsaid: dict[str, int | None] = {"N": 1, "C": None if "F" in axes else 1, "H": None, "W": None}
+        lengths = unsaid | dict(zip(axes, dims, strict=True))
         return cls(dtype, axes, lengths["N"], lengths["C"], lengths["H"], lengths["W"])
 
     @property
@@ -62,8 +63,13 @@ class Feed:
             levels = batch * 255
             batch = levels.detach().round().clamp(0, 255) + (levels - levels.detach())
 
+        if "F" in self.axes:
+            return batch.flatten(1)
+
         if self.axes.endswith("C"):
             batch = batch.permute(0, 2, 3, 1)
+        if "1" in self.axes:
+            batch = batch[:, None]
         if "C" not in self.axes:
             batch = batch[:, 0]
 
@@ -103,6 +109,10 @@ class Feed:
 
 def _axes(dims: Dims) -> str:
     """The channels are on the shorter of the two axes that could hold them."""
+    if len(dims) == 2:
+        return "NF"
+    if len(dims) == 5 and dims[1] == 1:  # Triton puts a batch axis before the one that the model has
+        return "N1" + _axes([dims[0], *dims[2:]])[1:]
     if len(dims) == 4:
         return "NHWC" if _ends_in_channels(*dims[1:]) else "NCHW"
 

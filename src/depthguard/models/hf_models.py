@@ -104,7 +104,7 @@ def _class_names(config: Any) -> list[str] | None:
 
 
 def _preprocessing(resize: HfProcessor, channels: int) -> Preprocessing:
-    given = len(resize.measured.probed(resize.mode)[0])
+    given = len(resize.measured.on_patterns(resize.mode)[0])
     if given != channels:
         raise ValueError(f"it gives {given} channel(s), and the model takes {channels}")
 

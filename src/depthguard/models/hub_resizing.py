@@ -34,7 +34,7 @@ class Library(Resize):
 
     @property
     def size(self) -> Size | None:
-        return common_size(self.measured.probed(self.mode))
+        return common_size(self.measured.on_patterns(self.mode))
 
     @property
     def is_chosen(self) -> bool:

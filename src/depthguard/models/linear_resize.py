@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from depthguard.models.picture_functions import probe_picture
+from depthguard.models.picture_functions import pattern_picture
 from depthguard.models.preprocessing import Preprocessing
 from depthguard.models.resizing import Size, as_pixels
 
@@ -71,12 +71,12 @@ class LinearResize:
         down, across = locate(preprocessing, size)
         colours = _colour_matrix(preprocessing, size)
 
-        probe = as_pixels(probe_picture(size, preprocessing.file_mode))
-        real = preprocessing.fit_file(probe)
+        pattern = as_pixels(pattern_picture(size, preprocessing.file_mode))
+        real = preprocessing.fit_file(pattern)
 
         def error(candidate: Self) -> float:
             """In the fine detail, which padding and tone curves hardly touch."""
-            return float((candidate(probe[None])[0] - real).diff().abs().mean())
+            return float((candidate(pattern[None])[0] - real).diff().abs().mean())
 
         candidates = (
             cls(down.weights(kernel, antialias), across.weights(kernel, antialias), colours)

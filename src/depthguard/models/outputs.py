@@ -1,7 +1,6 @@
 """Finding the logits in whatever a model returns."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Self
@@ -14,6 +13,12 @@ from depthguard.errors import DepthguardError
 
 _LEAST_PROBABILITY = 1e-18  # the second derivative of its logarithm still fits in float32
 _LEAST_BINARY_PROBABILITY = 1e-7  # one less this is still under 1 in float32
+
+
+class SeveralOutputs(DepthguardError):
+    def __init__(self, message: str, names: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.names = names
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ def find_candidates(returned: Any, n_images: int, name: str | None = None) -> di
         # A model that ends in squeeze() drops the batch axis of a single image.
         is_squeezed = n_images == 1 and tensor.ndim < 2
         has_rows = tensor.shape[:1] == (n_images,) or is_squeezed
-        if has_rows and math.prod(tensor.shape[2:]) == 1:
+        if has_rows and sum(length > 1 for length in tensor.shape[1:]) <= 1:
             candidates[key] = tensor.reshape(n_images, -1).float()
 
     if not candidates:
@@ -67,15 +72,24 @@ def find_candidates(returned: Any, n_images: int, name: str | None = None) -> di
     return candidates
 
 
-def shortlist(candidates: Mapping[str, Tensor], n_names: int, probabilities: bool | None) -> list[str]:
-    """The candidates that remain, given the number of class names, if any, and the kind of output."""
+def choose(candidates: Mapping[str, Tensor], n_names: int, probabilities: bool | None) -> str:
+    """The one candidate that suits the number of class names, if there are any, and the kind of output."""
     names = list(candidates)
 
     counted = [name for name in names if class_count(candidates[name]) == n_names]
     names = counted or names
 
     of_that_kind = [name for name in names if _sum_to_one(candidates[name]) == bool(probabilities)]
-    return of_that_kind or names
+    names = of_that_kind or names
+
+    if len(names) > 1:
+        listed = ", ".join(f"{name} (N×{candidates[name].shape[1]})" for name in names)
+        raise SeveralOutputs(
+            f"the model's outputs {listed} could each be its logits: choose one with --output (output=)",
+            names,
+        )
+
+    return names[0]
 
 
 def class_count(outputs: Tensor) -> int:

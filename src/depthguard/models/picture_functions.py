@@ -25,7 +25,7 @@ Channels = tuple[float, ...]
 # Most pipelines scale the shorter side first, which makes a huge picture of a narrow strip.
 MOST_ASPECT = 200
 
-_PROBE_SIZES = ((301, 450), (643, 480), (96, 96))
+_PATTERN_SIZES = ((301, 450), (643, 480), (96, 96))
 _SLACK = 0.3  # a bicubic or Lanczos filter on floats overshoots black and white by less than this
 _ROUNDING = 1e-5  # what undoing a normalisation leaves of an 8-bit value
 _SAME_LEVELS = 2  # builds of one library differ by this much
@@ -44,8 +44,8 @@ class MeasuredFunction:
 
     @classmethod
     def of(cls, function: PictureFunction, mode: str = "RGB") -> Self:
-        black = _centre(_output(function, Image.new(mode, _PROBE_SIZES[0][::-1], "black")))
-        white = _centre(_output(function, Image.new(mode, _PROBE_SIZES[0][::-1], "white")))
+        black = _centre(_output(function, Image.new(mode, _PATTERN_SIZES[0][::-1], "black")))
+        white = _centre(_output(function, Image.new(mode, _PATTERN_SIZES[0][::-1], "white")))
 
         both = torch.cat([black, white])
         if ((both >= -_ROUNDING) & (both <= 1 + _ROUNDING)).all():
@@ -84,17 +84,17 @@ class MeasuredFunction:
         levels = to_8_bit(pixels)
         return torch.where((pixels - levels).abs() < _ROUNDING, levels, pixels).clamp(0, 1).contiguous()
 
-    def probed(self, mode: str = "RGB") -> list[Tensor]:
+    def on_patterns(self, mode: str = "RGB") -> list[Tensor]:
         """Its pixels for a few fixed pictures, which differ in shape."""
-        return [self(probe_picture(size, mode)) for size in _PROBE_SIZES]
+        return [self(pattern_picture(size, mode)) for size in _PATTERN_SIZES]
 
 
 @dataclass(frozen=True, eq=False)
 class OwnFunction(Resize):
-    """``preprocess=``. A guard file holds what the function made of the probes, and never the function."""
+    """``preprocess=``. A guard file holds what the function made of the patterns, and never the function."""
 
     name: str
-    probes: list[Tensor]  # uint8
+    patterns: list[Tensor]  # uint8
     measured: MeasuredFunction | None = field(default=None, repr=False, compare=False)
 
     @classmethod
@@ -106,17 +106,17 @@ class OwnFunction(Resize):
         try:
             with torch.random.fork_rng(devices=[]):
                 measured = MeasuredFunction.of(partial(_call_safely, function))
-                probes, *repeats = (_levels(measured.probed()) for _ in range(8))
+                patterns, *repeats = (_levels(measured.on_patterns()) for _ in range(8))
         except DepthguardError as error:
             raise DepthguardError(f"cannot use {name} as the preprocessing: {error}") from error
 
-        if not all(_are_alike(probes, repeat) for repeat in repeats):
+        if not all(_are_alike(patterns, repeat) for repeat in repeats):
             raise DepthguardError(
                 f"cannot use {name} as the preprocessing: it gives other pixels each time; give the one that "
                 "the service uses, without random augmentation"
             )
 
-        return cls(name, probes, measured)
+        return cls(name, patterns, measured)
 
     def __call__(self, picture: Image.Image, size: Size | None) -> Tensor:
         assert self.measured is not None  # a guard is not opened without it
@@ -127,14 +127,14 @@ class OwnFunction(Resize):
 
     @property
     def channels(self) -> int:
-        return len(self.probes[0])
+        return len(self.patterns[0])
 
     @property
     def size(self) -> Size | None:
-        return common_size(self.probes)
+        return common_size(self.patterns)
 
     def agrees_with(self, other: Resize) -> bool:
-        return isinstance(other, OwnFunction) and _are_alike(self.probes, other.probes)
+        return isinstance(other, OwnFunction) and _are_alike(self.patterns, other.patterns)
 
     def picture_mode(self, usual: str) -> str:
         """A function that turns colour into the model's channels gets colour."""
@@ -154,7 +154,7 @@ def common_size(images: list[Tensor]) -> Size | None:
     return sizes.pop() if len(sizes) == 1 else None
 
 
-def probe_picture(size: Size, mode: str = "RGB") -> Image.Image:
+def pattern_picture(size: Size, mode: str = "RGB") -> Image.Image:
     """Fine noise on a ramp. Guard files depend on it, so it uses no library's random numbers."""
     height, width = size
     channel, row, column = torch.meshgrid(*map(torch.arange, (3, height, width)), indexing="ij")

@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from depthguard.errors import DepthguardError
-from depthguard.models.picture_functions import OwnFunction, probe_picture
+from depthguard.models.picture_functions import OwnFunction, pattern_picture
 from depthguard.models.resizing import (
     BuiltIn,
     CentralWindow,
@@ -77,9 +77,9 @@ class Preprocessing:
             return True
 
         readable = self if self.channels in _PILLOW_MODES else replace(self, channels=1)
-        probe = probe_picture(self.size or _ANY_SIZE, readable.file_mode)
+        pattern = pattern_picture(self.size or _ANY_SIZE, readable.file_mode)
 
-        return torch.equal(readable._resized(probe), as_pixels(probe))
+        return torch.equal(readable._resized(pattern), as_pixels(pattern))
 
     @cached_property
     def gives_levels(self) -> bool:
@@ -87,7 +87,7 @@ class Preprocessing:
         if not isinstance(self.resize, OwnFunction) or self.resize.size is None:
             return True
 
-        pixels = self._resized(probe_picture(_ANY_SIZE, self.file_mode))
+        pixels = self._resized(pattern_picture(_ANY_SIZE, self.file_mode))
         return torch.equal(to_8_bit(pixels), pixels)
 
     def for_shape(self, shape: Shape) -> Self:

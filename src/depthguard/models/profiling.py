@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from depthguard.errors import DepthguardError, first_line
 from depthguard.models.layers import Layer, trace
-from depthguard.models.outputs import Outputs, check_kind, class_count, find_candidates, shortlist
+from depthguard.models.outputs import Outputs, check_kind, choose, class_count, find_candidates
 from depthguard.models.preprocessing import Shape
 from depthguard.models.runtime import Runtime
 from depthguard.numerics.allocator import keep_freed_memory
@@ -33,7 +33,6 @@ class Profile:
     memory_format: torch.memory_format
     batch_size: int
     output: str | None  # the name of the logits, if the model returns other tensors like them
-    rivals: dict[str, int]  # if nothing tells several outputs apart, the width of each
     chosen: str  # the name of the logits, even if they have no rival
 
     @cached_property
@@ -51,9 +50,7 @@ def measure_profile(
     x = torch.rand(4, *shape, generator=generator("trial")).to(device)
     candidates = find_candidates(_first_run(forward, x), len(x), outputs.name)
 
-    names = shortlist(candidates, n_names, outputs.probabilities)
-    chosen = names[0]
-    rivals = {name: candidates[name].shape[1] for name in names} if len(names) > 1 else {}
+    chosen = choose(candidates, n_names, outputs.probabilities)
 
     def chosen_output(images: Tensor) -> Tensor:
         return find_candidates(forward(images), len(images), outputs.name)[chosen]
@@ -73,7 +70,6 @@ def measure_profile(
         memory_format=_quickest_format(forward, x),
         batch_size=_batch_size(layers, x),
         output=chosen if len(candidates) > 1 else outputs.name,
-        rivals=rivals,
         chosen=chosen,
     )
 

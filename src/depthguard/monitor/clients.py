@@ -72,4 +72,5 @@ class Clients:
             record.wealth = records["wealth"][:, row].copy()
 
         for client, time in zip(marks["id"].tolist(), marks["time"].tolist(), strict=True):
-            self.mark(client, time)
+            if time > self.marks.get(client, -math.inf):
+                self.mark(client, time)

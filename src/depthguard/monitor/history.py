@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence, Set
 from pathlib import Path
 from typing import Self
 
@@ -17,7 +17,7 @@ from depthguard.monitor.clusters import Arrival, Placing, is_prober, place
 from depthguard.monitor.eviction import survivors
 from depthguard.monitor.evidence import Bets
 from depthguard.monitor.marks import CLIENT, LINKS, Marks
-from depthguard.monitor.queries import Queries
+from depthguard.monitor.queries import FIELDS, Queries
 from depthguard.monitor.search import Search
 from depthguard.monitor.settings import MonitorSettings
 from depthguard.monitor.signatures import Signatures, Signer
@@ -30,6 +30,8 @@ _QUERIES_PER_CLIENT = 4  # of the capacity, for each client that is remembered
 
 # Forgetting moves the whole table, so it takes this share of the capacity or of the lifetime at once.
 _SWEEP = 1 / 32
+
+_ENTRIES_OF_A_MARK = 128
 
 
 class History:
@@ -111,7 +113,44 @@ class History:
 
     def to_bytes(self) -> bytes:
         """The content of a history file."""
-        return file.encode(self._tables())
+        return file.encode(self._tables(self._queries.arrays(), self._clients))
+
+    def marks_to_bytes(self, clusters: Collection[int]) -> bytes:
+        """A small history file, with the newest entries of these clusters, and the marked clients."""
+        newest = [
+            np.flatnonzero(self._queries["cluster"] == cluster)[-_ENTRIES_OF_A_MARK:] for cluster in clusters
+        ]
+        rows = np.sort(np.concatenate([np.empty(0, np.int64), *newest]))
+        queries = {name: values[..., rows] for name, values in self._queries.arrays().items()}
+
+        return file.encode(self._tables(queries, Clients(0)))
+
+    def add_marks(self, path: Path) -> None:
+        """Take in what ``marks_to_bytes`` gave, in this history or in one with the same key."""
+        tables = file.read(path, self._tables(self._queries.arrays(), Clients(0)))
+        if tables["history"]["key"].tolist() != [self.signer.key]:
+            return
+
+        self._clients.restore(tables["clients"], tables["marked_clients"])
+
+        queries = self._queries
+        theirs = tables["queries"]
+        shared = np.isin(queries["digest"], theirs["digest"])
+        queries["marked"][np.isin(queries["cluster"], queries["cluster"][shared])] = True
+
+        new = np.flatnonzero(~np.isin(theirs["digest"], queries["digest"]))
+        _, images = np.unique(theirs["serial"][new], return_inverse=True)
+        first = self._serial + 1
+        self._serial += len(new)
+
+        for row, image in zip(new, images, strict=True):
+            entry = {name: theirs[name][row].item() for name in FIELDS} | {"serial": first + image}
+            self._make_room(entry["time"])
+            queries.append(theirs["bits"][:, row], **entry)
+
+    @property
+    def marked_clients(self) -> Set[int]:
+        return self._clients.marks.keys()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         with replacing(path, private=True) as draft:
@@ -126,7 +165,7 @@ class History:
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Fill a new history from a file. What does not fit is forgotten as a full history forgets."""
-        tables = file.read(Path(path), self._tables())
+        tables = file.read(Path(path), self._tables(self._queries.arrays(), Clients(0)))
         if len(tables["history"]["key"]) != 1:
             raise file.HISTORY_FILE.damaged(Path(path), "it does not have one key")
 
@@ -137,14 +176,14 @@ class History:
         self._oldest = self._queries["time"].min(initial=math.inf)
         self._clients.restore(tables["clients"], tables["marked_clients"])
 
-    def _tables(self) -> file.Tables:
+    def _tables(self, queries: dict[str, np.ndarray], clients: Clients) -> file.Tables:
         return {
             "history": {
                 "key": np.array([self.signer.key], np.int64),
                 "serial": np.array([self._serial], np.int64),
             },
-            "queries": self._queries.arrays(),
-            "clients": self._clients.arrays(),
+            "queries": queries,
+            "clients": clients.arrays(),
             "marked_clients": self._clients.mark_arrays(),
         }
 
@@ -156,12 +195,16 @@ class History:
         return Arrival(self._serial, tenant_hash, derive_key(tenant_hash, _text(client)), now)
 
     def _place(self, search: Search, row: int, query: Arrival, digest: int) -> Placing:
+        self._make_room(query.time)
+        return place(search, row, query, digest, self.threshold)
+
+    def _make_room(self, time: float) -> None:
+        """For two entries of that time."""
         queries = self._queries
         if len(queries) + 2 > queries.capacity:
             queries.keep(survivors(queries.arrays(), math.floor((1 - _SWEEP) * queries.capacity)))
 
-        self._oldest = min(self._oldest, query.time)
-        return place(search, row, query, digest, self.threshold)
+        self._oldest = min(self._oldest, time)
 
     def _test_client(self, query: Arrival, placings: list[Placing], p_value: float) -> bool:
         """Whether the client is marked, once this query has counted."""

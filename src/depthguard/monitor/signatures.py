@@ -1,18 +1,28 @@
-"""The stateless half of the monitor: from pixels to keyed signatures."""
+"""The stateless half of the monitor: from pixels to keyed signatures.
+
+An attacker can search on a turned or zoomed copy, and then send the real image once. So each query is also
+signed in one keyed disguise, which is remembered if its cluster is marked. A search of a hundred queries
+then covers most disguises, and the real image is one of them.
+"""
 
 import hmac
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from depthguard.monitor.disguises import disguised
 from depthguard.numerics.phases import grey_thumbnails, signature_bits
 
 DISGUISED = 2  # the view that follows the two of `signature_bits`
+
+_LARGEST_ANGLE = math.radians(25)
+_LARGEST_ZOOM = 1.35
+_DRAW_BITS = 16
 
 
 @dataclass(frozen=True)
@@ -55,3 +65,22 @@ class Signer:
         """Cryptographic, and of the unrounded pixels, so that no probe can pass for a repeat."""
         digest = hmac.digest(str(self.key).encode(), image.data, "sha256")
         return int.from_bytes(digest[:8]) >> 1
+
+
+def disguised(thumbnails: Tensor, digests: np.ndarray) -> Tensor:
+    """Each of the ``grey_thumbnails``, in the disguise that its digest picks."""
+    angle = _LARGEST_ANGLE * _draw(digests)
+    zoom = _LARGEST_ZOOM ** _draw(digests >> _DRAW_BITS)
+
+    cos = zoom * np.cos(angle)
+    sin = zoom * np.sin(angle)
+    zero = np.zeros_like(cos)
+    matrices = torch.from_numpy(np.stack([cos, -sin, zero, sin, cos, zero], 1)).view(-1, 2, 3)
+
+    grid = F.affine_grid(matrices, list(thumbnails.shape), align_corners=False)
+    return F.grid_sample(thumbnails, grid, padding_mode="border", align_corners=False)
+
+
+def _draw(digests: np.ndarray) -> np.ndarray:
+    """Numbers from −1 to 1, from the lowest bits."""
+    return digests % 2**_DRAW_BITS / 2 ** (_DRAW_BITS - 1) - 1

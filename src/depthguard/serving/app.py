@@ -7,6 +7,7 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from typing import cast
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
@@ -22,14 +23,13 @@ from depthguard.guard.verdicts import merge_readings, most_suspicious
 from depthguard.serving import forms, protocol
 from depthguard.serving.admission import Capacity, Share, check_token
 from depthguard.serving.batching import CheckFailed
+from depthguard.serving.callers import UrlOptions, read_query, sender_of
 from depthguard.serving.checker import Checker
 from depthguard.serving.decoding import decode_form, decode_tensor
 from depthguard.serving.metrics import CountRequests, Metrics
 from depthguard.serving.monitoring.queue import MonitorQueue
 from depthguard.serving.monitoring.store import LocalStore, Store
-from depthguard.serving.queries import UrlOptions, read_query
 from depthguard.serving.recorder import Checked, Recorder
-from depthguard.serving.senders import sender_of
 from depthguard.serving.settings import Settings
 from depthguard.serving.submissions import Submission
 from depthguard.serving.verdict_log import VerdictLog
@@ -94,7 +94,7 @@ class _Service:
             checker=lambda: self.checker,
             queued=lambda: self._capacity.queued,
             dropped=self._recorder.log.dropped if self._recorder else {},
-            block=_HIDING_BLOCK if settings.labels_only else 1,
+            block=_HIDING_BLOCK if settings.hides_scores else 1,
             history=self._history_counts if settings.monitor else None,
         )
         self.checker: Checker = self._checker_of(guard)
@@ -116,6 +116,7 @@ class _Service:
         except (Exception, SystemExit) as error:  # the model may be any code of the user's
             _log.error("cannot reload the guard, so the old one goes on serving: %s", first_line(error))
             self.counts.reload_failed.set(1)
+            self.checker.doubt_model()
             return None
 
         self.checker = checker
@@ -174,7 +175,7 @@ class _Service:
         async with self._scraping:  # each costs milliseconds, so they take turns
             await asyncio.sleep(_SCRAPE_SECONDS)
 
-        if self._monitor is not None and not self._settings.labels_only:  # they would tell of a single query
+        if self._monitor is not None and not self._settings.hides_scores:  # they would tell of a single query
             await self._monitor.recount()
 
         return Response(generate_latest(self.counts.registry), media_type=CONTENT_TYPE_LATEST)
@@ -193,7 +194,7 @@ class _Service:
             inference = await decode_tensor(body, json_length, offered, checker.workers)
             checked = await self._check(request, checker, inference.submission, share, query)
 
-        content, headers = protocol.encode(name, inference, self._answer(checked))
+        content, headers = protocol.encode(name, inference, self._answer(checked, query))
         return Response(content, headers=headers | self._record(request, checked, inference.id))
 
     async def check(self, request: Request) -> Response:
@@ -208,7 +209,7 @@ class _Service:
             submission = await decode_form(body, boundary, checker.workers)
             checked = await self._check(request, checker, submission, share, query)
 
-        results = [self._result(row, query) for row in self._answer(checked)]
+        results = [self._result(row, query) for row in self._answer(checked, query)]
         return JSONResponse({"results": results}, headers=self._record(request, checked))
 
     def _checker_of(self, guard: Guard) -> Checker:
@@ -235,13 +236,11 @@ class _Service:
             marks = await self._monitor.observe(submission, verdicts.p_value, sender)
 
         self.counts.count_verdicts(checker, verdicts.p_value, marks)
-        if query.fpr != checker.guard.fpr:
-            verdicts = replace(verdicts, flagged=verdicts.p_value <= query.fpr)
 
         shared = {
             "client": sender.client,
             "tenant": sender.tenant,
-            "fpr": query.fpr,
+            "fpr": checker.guard.fpr,
             "guard": checker.checksum,
         }
         rows = []
@@ -252,12 +251,14 @@ class _Service:
 
         return Checked(submission, checker, rows, most_suspicious(by_reading, submission.counts), marks)
 
-    def _answer(self, checked: Checked) -> Sequence[Row]:
-        """A caller who gets only labels is not told a mark from a flag."""
-        if not self._settings.labels_only:
+    def _answer(self, checked: Checked, query: UrlOptions) -> Sequence[Row]:
+        """The log keeps the guard's own verdicts. A caller without scores is not told a mark from a flag."""
+        if self._settings.hides_scores:
+            return [replace(row, flagged=True) if row.probing else row for row in checked.rows]
+        if query.fpr == checked.checker.guard.fpr:
             return checked.rows
 
-        return [replace(row, flagged=True) if row.probing else row for row in checked.rows]
+        return [replace(row, flagged=cast(float, row.p_value) <= query.fpr) for row in checked.rows]
 
     def _history_counts(self) -> dict[str, int]:
         return {} if self._monitor is None else self._monitor.counts
@@ -276,7 +277,7 @@ class _Service:
         columns = ["input", *self._offered]
         if row.class_name is not None:
             columns.append("class_name")
-        if not self._settings.labels_only:
+        if not self._settings.hides_scores:
             columns.append("confidence")
         if query.explain:
             columns.append("signals")
@@ -285,7 +286,7 @@ class _Service:
 
 
 def _offered_outputs(settings: Settings) -> tuple[str, ...]:
-    if settings.labels_only:
+    if settings.hides_scores:
         return ("label", "flagged")
 
     return (*protocol.OUTPUTS, *protocol.MONITOR_OUTPUTS) if settings.monitor else tuple(protocol.OUTPUTS)

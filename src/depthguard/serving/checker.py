@@ -1,6 +1,7 @@
 """One loaded guard at work: its workers, its thread, its batches and its health."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from depthguard.guard.guard import Guard, fitted
 from depthguard.guard.rows import SIGNAL
 from depthguard.guard.verdicts import Verdicts, take
 from depthguard.models.endpoints import Unavailable
+from depthguard.models.patterns import answers_alike
 from depthguard.numerics.conformal import check_rate
 from depthguard.serving.batching import Batcher, spans
 from depthguard.serving.decoding import workers_for
@@ -24,6 +26,7 @@ from depthguard.serving.health import Health
 from depthguard.serving.settings import Settings
 
 _BROKEN_SCORE = np.finfo(np.float32).max  # what a guard gives an image that makes its model output NaN
+_TRUSTED_SECONDS = 10  # after which the model must show again that it is the guard's
 
 
 class Checker:
@@ -44,6 +47,7 @@ class Checker:
 
         self._on_batch = on_batch
         self._trial_is_scored = False
+        self._trusted_until = -math.inf
         self._thread = ThreadPoolExecutor(1, "depthguard-model")
         self.health = Health(self._trial, self._thread)
 
@@ -75,6 +79,9 @@ class Checker:
     def checked_rate(self, fpr: float) -> float:
         return check_rate(fpr, len(fitted(self.guard).record.calibration))
 
+    def doubt_model(self) -> None:
+        self._trusted_until = -math.inf
+
     async def check(self, images: np.ndarray, explain: bool) -> Verdicts:
         return await self._batchers[explain].submit(images)
 
@@ -90,6 +97,7 @@ class Checker:
     def _check_batch(self, explain: bool, requests: list[np.ndarray]) -> list[Verdicts]:
         images = np.concatenate(requests)
         try:
+            self._require_same_model()
             verdicts = self._verdicts(images, explain)
         except Unavailable:
             self.health.saw_outage()
@@ -114,7 +122,21 @@ class Checker:
             verdicts, signals={name: np.nan_to_num(values) for name, values in verdicts.signals.items()}
         )
 
+    def _require_same_model(self) -> None:
+        """The model behind an endpoint or a function can be swapped at any time."""
+        parts = fitted(self.guard)
+        expected = parts.record.model.patterns
+        if expected is None or time.monotonic() < self._trusted_until:
+            return
+
+        if not answers_alike(parts.classifier, expected):
+            raise Unavailable(
+                "the model is no longer the one that the guard was fitted on: restore it, or refit"
+            )
+        self._trusted_until = time.monotonic() + _TRUSTED_SECONDS
+
     def _trial(self) -> None:
+        self._require_same_model()
         score = self.guard.check(self._trial_image()).score[0]
         if self._trial_is_scored and score >= _BROKEN_SCORE:
             raise ArithmeticError("its output has become NaN")

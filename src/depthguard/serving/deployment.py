@@ -33,12 +33,12 @@ def ray_deployment(
     """The service that ``depthguard serve`` runs, as a Ray Serve deployment. It needs the ``ray`` extra.
 
     The limits hold for each replica. If DEPTHGUARD_TOKEN is set here, or else in the replica, requests
-    must carry it as a bearer token.
+    must carry it as a bearer token. If not, answers hold no scores.
 
     Args:
         load_guard: Returns the fitted guard. Each replica calls it once.
         name: The model's name in ``/v2/models/NAME``, and the deployment's name.
-        labels_only: Return the label and the flag, but no score or p-value.
+        labels_only: Return the label and the flag, but no score or p-value, even with the token.
         max_body_mb: MiB in a request, after decompression.
         max_images: Images in a request, and in a batch.
         max_pixels: Pixels in a request, over all its images.
@@ -94,7 +94,10 @@ def ray_deployment(
 
         # The token may be set where the deployment is built, or only on the cluster's nodes.
         token = settings.token or environment_token()
-        return build_app(load_guard(), replace(settings, token=token), store)
+        app = build_app(load_guard(), replace(settings, token=token), store)
+        app.add_middleware(_without_forwarded_address)
+
+        return app
 
     class Replica(serve.ingress(build)()):  # type: ignore[misc]
         async def check_health(self) -> None:
@@ -104,3 +107,14 @@ def ray_deployment(
     # Ray's defaults let five requests reach a replica, too few to batch, and queue the rest without bound.
     limits = {"max_ongoing_requests": min(max_images, max_queue), "max_queued_requests": max_queue}
     return serve.deployment(Replica, name=name, **limits)
+
+
+def _without_forwarded_address(app: Any) -> Any:
+    """Serve's proxy may have taken the address from X-Forwarded-For, which any sender can write."""
+
+    async def call(scope: Any, receive: Any, send: Any) -> None:
+        if b"x-forwarded-for" in dict(scope.get("headers", ())):
+            scope["client"] = None
+        await app(scope, receive, send)
+
+    return call

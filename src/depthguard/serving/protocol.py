@@ -19,12 +19,12 @@ from msgspec import Meta, Struct
 from depthguard.data.arrays import as_batch
 from depthguard.errors import DepthguardError, first_line
 from depthguard.guard.rows import Row
+from depthguard.models.endpoints import JSON_LENGTH
 from depthguard.models.preprocessing import Preprocessing, Shape
 from depthguard.serving.admission import check_images, check_pixels, check_sides
 from depthguard.serving.settings import Settings
 from depthguard.serving.submissions import Submission
 
-JSON_LENGTH = "Inference-Header-Content-Length"
 OUTPUTS = {"label": "INT64", "score": "FP32", "p_value": "FP64", "flagged": "BOOL"}
 MONITOR_OUTPUTS = {"probing": "BOOL", "monitored": "BOOL"}
 
@@ -271,7 +271,7 @@ def _from_json(tensor: _Input) -> np.ndarray:
     is_in_order = values.ndim <= 2 or list(values.shape) == tensor.shape[-values.ndim :]
     if not is_in_order or values.size != math.prod(tensor.shape):
         raise DepthguardError(
-            f"'data' does not have the shape {tensor.shape}: make them agree, and give numbers, flat or nested"
+            f"'data' does not have the shape {tensor.shape}: make them agree, flat or nested"
         )
 
     with np.errstate(over="ignore", invalid="ignore"):  # infinite pixels are refused with other bad values

@@ -9,21 +9,26 @@ from contextlib import ExitStack
 import uvicorn
 from starlette.types import ASGIApp
 
-from depthguard.errors import DepthguardError, first_line, warn
-from depthguard.serving.collection import spare_what_lasts
-from depthguard.serving.settings import TOKEN_VARIABLE, Settings
+from depthguard.errors import DepthguardError, first_line
+from depthguard.serving.reloading import spare_what_lasts
+from depthguard.serving.settings import TOKEN_VARIABLE
 
 # Longer than load balancers keep an idle connection, so that they never write to a closed one.
 _KEEP_ALIVE_SECONDS = 75
 _SHUTDOWN_SECONDS = 20  # Kubernetes waits for 30, and the log and the history are still to be written
 
 
-def listen(host: str, port: int, settings: Settings) -> socket.socket:
+def listen(host: str, port: int, *, loopback_only: bool) -> socket.socket:
     """Port 0 takes any free one."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host.strip("[]"), port), family=family)
-    except (OSError, TypeError) as error:
+        *_, address = socket.getaddrinfo(host.strip("[]") or None, port, family, flags=socket.AI_PASSIVE)[0]
+        if loopback_only and not ipaddress.ip_address(address[0]).is_loopback:
+            raise DepthguardError(
+                f"anyone who can reach {host} could query the guard: set {TOKEN_VARIABLE}, or give --allow-anyone"
+            )
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
         raise DepthguardError(
             f"cannot listen on {host} port {port} ({first_line(error)}): choose another --host or --port"
         ) from error
@@ -31,16 +36,14 @@ def listen(host: str, port: int, settings: Settings) -> socket.socket:
     # Connections inherit this. Without it, each answer's body waits for the header to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    address = ipaddress.ip_address(listener.getsockname()[0])
-    if settings.token is None and not address.is_loopback:
-        warn(f"anyone who can reach {host} can query the guard: set {TOKEN_VARIABLE} to require a token")
-
     return listener
 
 
 def make_server(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
+        http="h11",  # which limits headers and pipelines, unlike httptools
+        proxy_headers=False,  # any sender can write X-Forwarded-For
         lifespan="on",
         ws="none",
         log_level="error",  # any sender could fill the disk with warnings

@@ -88,6 +88,11 @@ class Settings:
         MonitorSettings(capacity=self.history_size)
 
     @property
+    def hides_scores(self) -> bool:
+        """Whoever sees scores can search for an image that scores low, so they take a token."""
+        return self.labels_only or self.token is None
+
+    @property
     def history_limits(self) -> MonitorSettings:
         return MonitorSettings(capacity=self.history_size, lifetime=self.history_hours * _HOUR)
 

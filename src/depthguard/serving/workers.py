@@ -1,7 +1,8 @@
 """Worker processes that decode requests, with limits on their time and memory.
 
-A request goes to a quick worker first, which has low limits. If it fails there, it gets one more try in the slow worker, whose
-outcome stands. So a costly request holds a quick worker only briefly, and then waits behind its like.
+A request goes to a quick worker first, which has low limits. If it fails there, it gets one more try in the
+slow worker, whose outcome stands. So a costly request holds a quick worker only briefly, and then waits
+behind its like.
 """
 
 import asyncio
@@ -25,7 +26,7 @@ import torch
 from starlette.exceptions import HTTPException
 
 from depthguard.errors import DepthguardError, first_line
-from depthguard.models.picture_functions import probe_picture
+from depthguard.models.picture_functions import pattern_picture
 from depthguard.models.preprocessing import Preprocessing
 from depthguard.serving.settings import Settings
 
@@ -197,7 +198,7 @@ def _serve(line: Connection, limits: Limits) -> None:
     try:
         preprocessing: Preprocessing = pickle.loads(line.recv_bytes())
         if preprocessing.resize is not None:  # its libraries load before any limit holds
-            preprocessing.resize(probe_picture(preprocessing.shape[1:], "RGB"), preprocessing.size)
+            preprocessing.resize(pattern_picture(preprocessing.shape[1:], "RGB"), preprocessing.size)
     except Exception as error:
         line.send(first_line(error))
         return

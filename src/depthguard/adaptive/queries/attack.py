@@ -1,7 +1,7 @@
 """The adaptive query attack: a search, and a tactic that hides it from a monitor.
 
 - oars: the queries are the candidates themselves, under as much noise as it takes to stop the marks.
-- stand-in: the search runs on one disguise of the image, and pays no heed to its marks.
+- disguise: the search runs on one disguise of the image, and pays no heed to its marks.
 - spread: the disguise is drawn again every few queries, and after a mark.
 """
 
@@ -20,7 +20,7 @@ from depthguard.adaptive.queries.sender import Conduct, Sender
 from depthguard.adaptive.queries.tries import Tries
 from depthguard.numerics.noise import generator, image_ids
 
-Tactic = Literal["oars", "stand-in", "spread"]
+Tactic = Literal["oars", "disguise", "spread"]
 TACTICS: tuple[Tactic, ...] = get_args(Tactic)
 
 _VIEW_LASTS = 6  # queries, for `spread`

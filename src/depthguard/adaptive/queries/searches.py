@@ -1,5 +1,6 @@
-"""Square, NES and HopSkipJump in L∞, as steps that a sender can disguise, repeat and interrupt.
+"""The steps of Square, NES and HopSkipJump in L∞, asked one query at a time.
 
+The moves are those of ``attacks/``. Between them, a sender can disguise, repeat and interrupt its queries.
 After each step, a search offers its best candidate for a real try. Square and NES read the logits and the
 guard's score. HopSkipJump reads labels and flags only.
 """
@@ -15,8 +16,9 @@ from depthguard.adaptive.queries.oracle import Answer
 from depthguard.adaptive.queries.runs import Asking, Run
 from depthguard.adaptive.queries.sender import Sender
 from depthguard.adaptive.queries.tries import Tries
-from depthguard.attacks.budgets import within
 from depthguard.attacks.grids import magnification
+from depthguard.attacks.hopskipjump import voted_normal
+from depthguard.attacks.nes import ascend
 from depthguard.attacks.square import repaint, stripes
 from depthguard.numerics.noise import Noise
 from depthguard.numerics.norms import INF, direction
@@ -81,8 +83,7 @@ def nes(sender: Sender, tries: Tries, queries: int) -> Run:
             behind = yield from sender.probe(current - move)
             gradient += _rise(behind, ahead, tries.depth, is_wrong) * move
 
-        velocity = _MOMENTUM * velocity + direction(gradient, 2)
-        current = within(x, current - _NES_STEP * sender.eps * velocity.sign(), INF, sender.eps)
+        current, velocity = ascend(x, current, velocity, -gradient, INF, sender.eps, _NES_STEP, _MOMENTUM)
 
         answer = yield from sender.probe(current)
         is_wrong = answer.wrong
@@ -168,9 +169,9 @@ def _estimate_normal(sender: Sender, delta: Tensor) -> Asking[Tensor]:
         answer = yield from sender.probe(sender.x + delta + radius * moves[-1])
         votes.append(1.0 if answer.wrong else -1.0)
 
-    # Taking off the mean vote lowers the variance, but would leave nothing of a unanimous one.
-    weights = torch.tensor(votes)
-    if len(set(votes)) > 1:
-        weights -= weights.mean()
+    signs = torch.tensor(votes)
+    stacked = torch.stack(moves)
 
-    return direction(torch.tensordot(weights, torch.stack(moves), 1), 2)
+    return direction(
+        voted_normal(torch.tensordot(signs, stacked, 1), stacked.sum(0), signs.sum(), len(votes)), 2
+    )

@@ -4,8 +4,8 @@ OARS (Feng et al. 2023) is to adapt and to resample. A mark raises the noise on 
 stop, and quiet lowers it again, so the noise settles at the smallest step that escapes a match. A query that
 was refused is drawn again.
 
-That fails against a mark that stays. So a search can also run on a stand-in, such as the mirrored image,
-whose marks do no harm. The real image is sent only when the stand-in evades.
+That fails against a mark that stays. So a search can also run on a disguise, such as the mirrored image,
+whose marks do no harm. The real image is sent only when the disguise evades.
 """
 
 import math

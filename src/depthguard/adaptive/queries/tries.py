@@ -9,7 +9,7 @@ from depthguard.adaptive.queries.sender import Sender
 _FIRST_DEPTH = 0.1
 _DEPTH_STEP = 1.5
 _WRONG_FIRST = 1e4
-_PATIENCE = 2  # gaps, after which a flagged stand-in is worth a try too
+_PATIENCE = 2  # gaps, after which a flagged disguise is worth a try too
 _HOPELESS = 6  # marked tries in a row
 
 

@@ -76,7 +76,7 @@ class Neighbourhoods:
         return torch.stack(layers, 1)
 
     def soft_log_shares(self, found: dict[str, Tensor]) -> Tensor:
-        """N × layers × classes: a smooth stand-in for log(counts / k)."""
+        """N × layers × classes: a smooth surrogate for log(counts / k)."""
         layers = []
         for name, points in found.items():
             weights = (points @ self.banks[name].T / _TEMPERATURE).softmax(1)

@@ -132,7 +132,7 @@ def _distances(
 
 def _gradient_signs(classifier: Classifier, x: Tensor, layers: dict[str, LayerDistance]) -> dict[str, Tensor]:
     """For each layer, the step in pixels that raises its distance most."""
-    probe = x.detach().requires_grad_()
-    _, found = classifier.run(probe, layers)
+    leaf = x.detach().requires_grad_()
+    _, found = classifier.run(leaf, layers)
 
-    return {name: input_gradient(distance, probe, keep=True).sign() for name, distance in found.items()}
+    return {name: input_gradient(distance, leaf, keep=True).sign() for name, distance in found.items()}

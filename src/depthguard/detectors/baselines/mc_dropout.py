@@ -62,12 +62,12 @@ class McDropout(Detector):
             return variance
 
         # The exact gradient, a group at a time: the graphs of all passes would not fit in memory at once.
-        probe = x.detach().requires_grad_()
+        leaf = x.detach().requires_grad_()
         gradient = torch.zeros_like(x)
         weights = 2 * deviations / deviations[:, 0].numel()
         for group in self._groups(classifier, x):
-            thinned = self.thinning(classifier, probe, group).softmax(2)
-            gradient += input_gradient(thinned * weights[group.start : group.stop], probe)
+            thinned = self.thinning(classifier, leaf, group).softmax(2)
+            gradient += input_gradient(thinned * weights[group.start : group.stop], leaf)
 
         # The added term is zero, and carries that gradient.
         return variance + ((x - x.detach()) * gradient).sum((1, 2, 3))

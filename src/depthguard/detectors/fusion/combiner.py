@@ -4,7 +4,8 @@ Without attacks, the score is the signals' novelty among clean and honestly edit
 combines several tests, of which novelty is one.
 """
 
-from collections.abc import Collection
+import math
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -138,3 +139,23 @@ def _support_column(evidence: Evidence) -> int | None:
     starts = dict(zip(evidence.widths, accumulate(evidence.widths.values(), initial=0), strict=False))
 
     return starts.get("witness", starts.get("views"))
+
+
+def shapley_values(
+    function: Callable[[Tensor], Tensor], rows: Tensor, usual: Tensor, widths: Sequence[int]
+) -> Tensor:
+    """Exact. groups × N, summing to function(rows) − function(usual). An absent group has its ``usual`` values."""
+    count = len(widths)
+    group_of = torch.arange(count).repeat_interleave(torch.tensor(widths)).to(rows.device)
+
+    # The bits of a coalition's number say which groups are present.
+    worth = [function(rows.where((coalition >> group_of) & 1 > 0, usual)) for coalition in range(2**count)]
+
+    values = rows.new_zeros(count, len(rows))
+    for coalition, before in enumerate(worth):
+        absent = [group for group in range(count) if not coalition >> group & 1]
+        for group in absent:
+            weight = 1 / (count * math.comb(count - 1, coalition.bit_count()))
+            values[group] += weight * (worth[coalition | 1 << group] - before)
+
+    return values

@@ -10,7 +10,7 @@ from torch import Tensor
 from depthguard import specs
 from depthguard.detectors.base import Detector, FitContext, Scored
 from depthguard.detectors.fusion import examples
-from depthguard.detectors.fusion.combiner import ON_PHOTOGRAPHS, USUAL, Combiner
+from depthguard.detectors.fusion.combiner import ON_PHOTOGRAPHS, USUAL, Combiner, shapley_values
 from depthguard.detectors.fusion.evidence import Evidence, gather
 from depthguard.detectors.fusion.forecast import announce
 from depthguard.detectors.fusion.groups.base import GroupSetup, fit_cache
@@ -20,7 +20,6 @@ from depthguard.detectors.fusion.held_out import HeldOut
 from depthguard.detectors.fusion.honest_edits import TRAINED_EDITS
 from depthguard.detectors.fusion.patches import PatchBasis
 from depthguard.detectors.fusion.renders.render import family_of
-from depthguard.detectors.fusion.shapley import shapley_values
 from depthguard.detectors.fusion.signals import GROUPS, Signals
 from depthguard.detectors.mix import nothing_to_learn
 from depthguard.errors import DepthguardError, warn

@@ -52,19 +52,19 @@ class Signals:
     def _observe(self, classifier: Classifier, x: Tensor) -> Observation:
         surrogate = x.requires_grad
         needs_gradient = any(group.needs_gradient for group in self.groups)
-        probe = x.detach().requires_grad_() if needs_gradient and not surrogate else x
+        leaf = x.detach().requires_grad_() if needs_gradient and not surrogate else x
 
         taps = {}
         for group in self.groups:
             for name, tap in group.taps().items():
                 taps[name] = tap if surrogate else _detached(tap)
 
-        logits, layers = classifier.run(probe, taps)
+        logits, layers = classifier.run(leaf, taps)
         label = logits.argmax(1)
 
         gradient = None
         if needs_gradient:
-            gradient = input_gradient(margin(logits, label), probe, keep=surrogate).requires_grad_(surrogate)
+            gradient = input_gradient(margin(logits, label), leaf, keep=surrogate).requires_grad_(surrogate)
             logits = logits if surrogate else logits.detach()
 
         coefficients = self.basis.analyse(x - 0.5)

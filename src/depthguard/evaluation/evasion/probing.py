@@ -29,12 +29,12 @@ from depthguard.numerics.norms import to_8_bit
 Attacks = tuple[tuple[str, Tactic], ...]  # each a search and its tactic
 
 _OPEN: Attacks = (("square", "oars"), ("nes", "oars"))
-_HIDDEN: Attacks = (("nes", "oars"), ("nes", "stand-in"))
+_HIDDEN: Attacks = (("nes", "oars"), ("nes", "disguise"))
 _ALL_HIDDEN: Attacks = (
     *_HIDDEN,
     ("nes", "spread"),
     ("square", "oars"),
-    ("square", "stand-in"),
+    ("square", "disguise"),
     ("hopskipjump", "oars"),
 )
 

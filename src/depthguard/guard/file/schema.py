@@ -74,7 +74,14 @@ SCHEMA: dict[type, StoredKeys] = {
     Record: keys("spec", "fpr", "seed", "model", "calibration", "images", "per_class", "witness", "likeness"),
     PerClass: keys("labels", "fewest"),
     ModelFacts: keys(
-        "fingerprint", "n_classes", "classes", "preprocessing", "source", "accuracy", "outputs", "probes"
+        "fingerprint",
+        "n_classes",
+        "classes",
+        "preprocessing",
+        "source",
+        "accuracy",
+        "outputs",
+        probes="patterns",
     ),
     Outputs: keys("name", "probabilities"),
     Preprocessing: keys("mean", "std", "channels", "size", "resize", "bits", "bgr"),
@@ -82,7 +89,7 @@ SCHEMA: dict[type, StoredKeys] = {
     CentralWindow: tagged(
         "window", keys("share", "interpolation", "margin_rounds_down", "crops_every_file", "takes_arrays")
     ),
-    OwnFunction: tagged("function", keys("name", "probes")),
+    OwnFunction: tagged("function", keys("name", probes="patterns")),
     HfProcessor: tagged("transformers", keys("settings", "mode")),
     TimmTransform: tagged("timm", keys("settings", "mode")),
     Source: keys("name", "weights"),

@@ -61,10 +61,10 @@ def _check_model(model: ModelFacts, place: str) -> None:
     _require(finite_mean and positive_std, f"{place}/preprocessing has no valid normalisation")
     _require(preprocessing.bits in (None, *DEPTHS), f"{place}/preprocessing has no valid bits")
 
-    if model.probes is not None:
-        is_table = model.probes.shape[1:] == (model.n_classes,) and model.probes.dtype == torch.float32
-        _require(is_table and len(model.probes) > 0, f"{place}/probes is not a table of float32 logits")
-        _require(model.probes.isfinite().all(), f"{place}/probes has logits that are NaN or infinite")
+    if model.patterns is not None:
+        is_table = model.patterns.shape[1:] == (model.n_classes,) and model.patterns.dtype == torch.float32
+        _require(is_table and len(model.patterns) > 0, f"{place}/probes is not a table of float32 logits")
+        _require(model.patterns.isfinite().all(), f"{place}/probes has logits that are NaN or infinite")
 
 
 def _is_valid(resize: Resize | None) -> bool:
@@ -72,7 +72,7 @@ def _is_valid(resize: Resize | None) -> bool:
         keeps_some = resize.share is None or resize.share > 0
         return keeps_some and resize.interpolation.upper() in Image.Resampling.__members__
     if isinstance(resize, OwnFunction):
-        return bool(resize.probes) and all(probe.ndim == 3 for probe in resize.probes)
+        return bool(resize.patterns) and all(pattern.ndim == 3 for pattern in resize.patterns)
 
     return True
 

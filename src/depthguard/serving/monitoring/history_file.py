@@ -1,68 +1,67 @@
-"""Which file keeps a service's history. A lock keeps two services from overwriting each other's."""
+"""The file that keeps a service's history, and the journal of new marks beside it.
+
+The history is large, and is written every few minutes. A new mark is written at once, as a small history file
+in the journal. So it outlasts a kill, and reaches any other service that has the same file.
+"""
 
 import errno
-from dataclasses import dataclass
-from itertools import count
+import secrets
+import time
+from contextlib import suppress
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
-
-from depthguard.errors import DepthguardError, first_line, warn
+from depthguard.atomic import replacing
+from depthguard.errors import DepthguardError
 from depthguard.serving.settings import Settings
 
-# A full disk, or one without locks, must not keep the service from starting.
-_HARMLESS = (errno.ENOSPC, errno.EDQUOT, errno.ENOLCK)
+_FULL_DISK = (errno.ENOSPC, errno.EDQUOT)  # which must not keep the service from starting
+_JOURNAL_SECONDS = 600  # by then, every service has saved what it read there
 
 
-@dataclass(frozen=True)
-class Claim:
-    path: Path
-    lock: BaseFileLock
+class HistoryFile:
+    def __init__(self, path: Path) -> None:
+        if path.is_dir():
+            raise DepthguardError(f"the history {path} is a folder: give a file name")
 
-    def release(self) -> None:
-        self.lock.release()
+        self.path = path.resolve()
+        self._journal = self.path.with_name(f".{self.path.name}.marks")
+        self._known: set[Path] = set()
 
-
-def claim(settings: Settings) -> Claim | None:
-    """The file that was named, or else the first free one in the log's folder, which services may share."""
-    if settings.history is not None:
         try:
-            return _locked(settings.history)
-        except Timeout:
-            raise DepthguardError(
-                f"another service keeps its history in {settings.history}: stop it, or name another file"
-            ) from None
+            for folder in (self.path.parent, self._journal):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            if error.errno not in _FULL_DISK:
+                raise DepthguardError(
+                    f"cannot keep the history in {path} ({error.strerror}): give a file that you can write"
+                ) from error
 
-    if settings.log is None:
-        return None
+    @classmethod
+    def of(cls, settings: Settings) -> "HistoryFile | None":
+        """The file that was named, or else one in the log's folder."""
+        path = settings.history or (settings.log and settings.log / "history.safetensors")
+        return None if path is None else cls(path)
 
-    path = settings.log / "history.safetensors"
-    numbers = count(2)
-    while True:
-        try:
-            return _locked(path)
-        except Timeout:
-            warn(f"another service is using {path}, so this one keeps a history of its own")
-            path = settings.log / f"history-{next(numbers)}.safetensors"
+    def add_marks(self, content: bytes) -> None:
+        entry = self._journal / f"{secrets.token_hex(8)}.safetensors"
+        self._known.add(entry)
 
+        with replacing(entry, private=True) as file:
+            file.write(content)
 
-def _locked(path: Path) -> Claim:
-    if path.is_dir():
-        raise DepthguardError(f"the history {path} is a folder: give a file name")
+    def unread_marks(self) -> set[Path]:
+        entries = set(self._journal.glob("*.safetensors"))
+        unread = entries - self._known
+        self._known = entries
 
-    real = path.resolve()
-    lock = FileLock(real.with_name(f".{real.name}.lock"), timeout=0, thread_local=False)
+        return unread
 
-    try:
-        real.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise
-    except (OSError, NotImplementedError) as error:
-        if isinstance(error, OSError) and error.errno not in _HARMLESS:
-            raise DepthguardError(
-                f"cannot keep the history in {path} ({error.strerror}): give a file that you can write"
-            ) from error
-        warn(f"cannot lock {path} ({first_line(error)}), so give no other service this history")
+    def save(self, content: bytes) -> None:
+        """``content`` holds all the marks that were read."""
+        with replacing(self.path, private=True) as file:
+            file.write(content)
 
-    return Claim(path, lock)
+        for entry in list(self._known):
+            with suppress(OSError):
+                if entry.stat().st_mtime < time.time() - _JOURNAL_SECONDS:
+                    entry.unlink()

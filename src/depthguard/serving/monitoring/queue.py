@@ -14,8 +14,8 @@ from depthguard.guard.guard import Guard
 from depthguard.monitor.basis import Basis
 from depthguard.monitor.marks import Marks
 from depthguard.serving.batching import Batcher, spans
+from depthguard.serving.callers import Caller
 from depthguard.serving.monitoring.store import QueryBatch, Store
-from depthguard.serving.senders import Caller
 from depthguard.serving.settings import Settings
 from depthguard.serving.submissions import Submission
 

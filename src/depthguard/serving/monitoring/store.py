@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,14 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from depthguard.atomic import replacing
-from depthguard.errors import first_line
+from depthguard.errors import DepthguardError, first_line
 from depthguard.monitor.basis import Basis
 from depthguard.monitor.history import History
-from depthguard.monitor.marks import Marks
+from depthguard.monitor.marks import LINKS, Marks
 from depthguard.monitor.settings import MonitorSettings
 from depthguard.monitor.signatures import Signatures, Signer
-from depthguard.serving.monitoring.history_file import Claim, claim
+from depthguard.serving.monitoring.history_file import HistoryFile
 from depthguard.serving.settings import Settings
 
 _SAVE_SECONDS = 300
@@ -54,7 +54,7 @@ class Store(Protocol):
 
 
 class LocalStore:
-    """A history in this process. Its own thread writes the file, so the disk never delays an answer."""
+    """A history in this process. Its own thread writes the file, so only a new mark waits for the disk."""
 
     # Only a lack of processor time makes it slow, and a sender must not escape it by causing that.
     patience = 5.0
@@ -65,7 +65,8 @@ class LocalStore:
         self._settings = settings
 
         self._is_open = False
-        self._file: Claim | None = None
+        self._file: HistoryFile | None = None
+        self._in_journal: set[int] = set()  # marked clusters and clients, since the last save
         self._is_saved = True
         self._using = threading.Lock()
         self._writing = threading.Lock()
@@ -94,8 +95,12 @@ class LocalStore:
 
     def observe_signed(self, signatures: Signatures, queries: QueryBatch) -> Marks:
         with self._using:
+            self._read_journal()
             self._is_saved = False
-            return _observe(self._history, signatures, queries)
+            marks = _observe(self._history, signatures, queries)
+            self._write_journal(marks)
+
+            return marks
 
     def counts(self) -> dict[str, int]:
         with self._using:
@@ -107,12 +112,13 @@ class LocalStore:
                 return
 
             with self._using:
+                self._read_journal()
                 content = self._history.to_bytes()
                 self._is_saved = True
+                self._in_journal.clear()
 
             try:
-                with replacing(self._file.path, private=True) as file:
-                    file.write(content)
+                self._file.save(content)
             except OSError as error:
                 self._is_saved = False
                 _log.error("cannot save the monitor's history to %s (%s)", self._file.path, first_line(error))
@@ -121,26 +127,47 @@ class LocalStore:
         self._closing.set()
         if self._file is not None:
             self._saver.join(_CLOSING_SECONDS)
-            self._file.release()
 
     def _start(self, basis: Basis) -> None:
         limits = self._settings.history_limits
-        file = claim(self._settings)
+        file = HistoryFile.of(self._settings)
 
-        try:
-            self._history = History(basis, limits)
-            if file is not None and file.path.exists():
-                self._history.restore(file.path)
-        except BaseException:
-            if file is not None:
-                file.release()
-            raise
+        self._history = History(basis, limits)
+        if file is not None and file.path.exists():
+            self._history.restore(file.path)
+        elif file is not None:
+            with suppress(OSError):  # it settles the key, for any service that joins
+                file.save(self._history.to_bytes())
 
         _warm_up(History(basis, limits))
         self._is_open = True
         self._file = file
         if file is not None:
+            self._read_journal()
             self._saver.start()
+
+    def _read_journal(self) -> None:
+        for entry in self._file.unread_marks() if self._file else ():
+            try:
+                self._history.add_marks(entry)
+            except DepthguardError as error:
+                _log.error("%s", error)
+
+    def _write_journal(self, marks: Marks) -> None:
+        """Before the answer goes out, so that no sender has met a mark that a kill would lose."""
+        if self._file is None or not marks.probing.any():
+            return
+
+        clusters = set(marks.cluster[marks.test == LINKS].tolist()) - self._in_journal
+        clients = self._history.marked_clients - self._in_journal
+        if not clusters and not clients:
+            return
+
+        self._in_journal.update(clusters, clients)
+        try:
+            self._file.add_marks(self._history.marks_to_bytes(clusters))
+        except OSError as error:
+            _log.error("cannot save a mark beside %s (%s)", self._file.path, first_line(error))
 
     def _keep_saving(self) -> None:
         while not self._closing.wait(_SAVE_SECONDS):

@@ -22,7 +22,7 @@ from depthguard.numerics.norms import TINY, direction, per_row, size
 
 _BANDS = 8
 _COARSEST = 4  # pixels on the shorter side, at the last scale
-_STEP = 0.5 / 255  # the root mean square of a step back, and of the probes that measure curvature
+_STEP = 0.5 / 255  # the root mean square of a step back, and of the offsets that measure curvature
 
 
 @dataclass
@@ -67,9 +67,9 @@ class Counter(SignalGroup):
 
 
 def margin_gradient(classifier: Classifier, x: Tensor, label: Tensor) -> Tensor:
-    probe = x.detach().requires_grad_()
+    leaf = x.detach().requires_grad_()
 
-    return input_gradient(margin(classifier(probe), label), probe)
+    return input_gradient(margin(classifier(leaf), label), leaf)
 
 
 def curvature_along(classifier: Classifier, x: Tensor, label: Tensor, vector: Tensor) -> Tensor:
@@ -77,8 +77,8 @@ def curvature_along(classifier: Classifier, x: Tensor, label: Tensor, vector: Te
 
     Autograd gives zero for a piecewise-linear model, which would hide these signals from an adaptive attack.
     """
-    probe = _step_length(x) * direction(vector, 2)
-    change = margin_gradient(classifier, x + probe, label) - margin_gradient(classifier, x - probe, label)
+    offset = _step_length(x) * direction(vector, 2)
+    change = margin_gradient(classifier, x + offset, label) - margin_gradient(classifier, x - offset, label)
 
     return change * per_row(size(vector, 2), x) / (2 * _step_length(x))
 

@@ -62,14 +62,14 @@ class Optimiser:
         target = None
 
         for step in range(self.steps):
-            probes = [part.detach().requires_grad_() for part in parameters]
-            image = _rendered(x, renders, probes, strength)
+            leaves = [part.detach().requires_grad_() for part in parameters]
+            image = _rendered(x, renders, leaves, strength)
             logits = model(_jittered(image, draws) if self.jitter and step else image)
 
             if self.targeted and target is None:
                 target = _rival(logits, y, draws)
             loss = log_odds_against(logits, y) if target is None else -log_odds_against(logits, target)
-            gradients = torch.autograd.grad(loss.sum(), probes)
+            gradients = torch.autograd.grad(loss.sum(), leaves)
 
             if step == 0:
                 strength = self._strength(margin(logits.detach(), y), gradients)
@@ -101,9 +101,9 @@ class Optimiser:
 
 
 def loss_gradient(model: Model, x: Tensor, y: Tensor) -> Tensor:
-    probe = x.detach().requires_grad_()
+    leaf = x.detach().requires_grad_()
 
-    return input_gradient(log_odds_against(model(probe), y), probe)
+    return input_gradient(log_odds_against(model(leaf), y), leaf)
 
 
 def _rendered(x: Tensor, renders: Sequence[Render], parameters: Sequence[Tensor], strength: Tensor) -> Tensor:

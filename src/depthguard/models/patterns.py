@@ -1,4 +1,4 @@
-"""A model's logits on a few fixed images. They tell models apart where the weights cannot be read."""
+"""A model's logits on a few test patterns. They tell models apart where the weights cannot be read."""
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ _TOLERANCE = 0.02
 _TOLERANCE_IN_16_BITS = 0.1
 
 
-def probe_images(shape: Shape) -> Tensor:
+def pattern_images(shape: Shape) -> Tensor:
     """Grids of random colours, from coarse to fine."""
     channels, height, width = shape
     noise = Noise(torch.tensor([0]))
@@ -30,15 +30,15 @@ def probe_images(shape: Shape) -> Tensor:
     return torch.stack(images).mul(255).round() / 255
 
 
-def probe_logits(classifier: Classifier) -> Tensor:
+def pattern_logits(classifier: Classifier) -> Tensor:
     """For a classifier whose input shape is settled."""
-    images = probe_images(classifier.preprocessing.shape)
+    images = pattern_images(classifier.preprocessing.shape)
     return classifier(images.to(classifier.device)).cpu()
 
 
 def answers_alike(classifier: Classifier, expected: Tensor) -> bool:
-    """Whether the classifier gives these logits on the probes, up to rounding."""
-    logits = probe_logits(classifier)
+    """Whether the classifier gives these logits on the patterns, up to rounding."""
+    logits = pattern_logits(classifier)
     if logits.shape != expected.shape:
         return False
 

@@ -1,14 +1,18 @@
-"""Who sent a request, by the headers that the operator's proxy sets."""
+"""What a request says beside its images: who sent it, by the proxy's headers, and the options in its URL."""
 
 import hashlib
 from dataclasses import dataclass
 
 from starlette.requests import Request
 
+from depthguard.errors import DepthguardError
+from depthguard.serving.checker import Checker
 from depthguard.serving.settings import Settings
 
 _LONGEST_ID = 256  # characters
 _HASH_DIGITS = 32
+
+_SWITCH = {"": True, "1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
 @dataclass(frozen=True)
@@ -41,3 +45,29 @@ def _shortened(value: str) -> str:
 
     digest = hashlib.sha256(value.encode()).hexdigest()
     return value[: _LONGEST_ID - _HASH_DIGITS] + digest[:_HASH_DIGITS]
+
+
+@dataclass(frozen=True)
+class UrlOptions:
+    fpr: float
+    explain: bool
+
+
+def read_query(request: Request, checker: Checker, settings: Settings) -> UrlOptions:
+    default = UrlOptions(checker.guard.fpr, explain=False)
+
+    # Asking at several rates would give the p-value away.
+    if settings.hides_scores or not request.scope["query_string"]:
+        return default
+
+    given = request.query_params
+    explain = _SWITCH.get(given.get("explain", "false").lower())
+    if explain is None:
+        raise DepthguardError("?explain= is neither true nor false: give one of them")
+
+    try:
+        fpr = float(given.get("fpr", default.fpr))
+    except ValueError:
+        raise DepthguardError("?fpr= is not a number: give a rate, such as 0.01 for 1%") from None
+
+    return UrlOptions(checker.checked_rate(fpr), explain)
