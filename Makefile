@@ -4,6 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # timm needs torchvision, which brings its own release of torch, so it gets an environment to itself.
 TIMM_VENV ?= .venv-timm
+# So does MLServer, which holds its own dependencies at old releases.
+MLSERVER_VENV := .venv-mlserver
 LOWEST_VENV ?= .venv-lowest
 # Processes that share the tests. With 0, they run in one, as a debugger needs.
 JOBS ?= 2
@@ -28,7 +30,7 @@ help:
 demo: $(VENV)/has-demo
 	$(BIN)/depthguard demo
 
-test: $(VENV)/has-test
+test: $(VENV)/has-test $(MLSERVER_VENV)/ready
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
 
 test-timm: $(TIMM_VENV)/ready
@@ -48,9 +50,9 @@ format: $(VENV)/has-lint
 	$(BIN)/ruff format .
 
 clean:
-	rm -rf $(VENV) $(TIMM_VENV) $(LOWEST_VENV)
+	rm -rf $(VENV) $(TIMM_VENV) $(MLSERVER_VENV) $(LOWEST_VENV)
 
-$(VENV)/bin/pip $(TIMM_VENV)/bin/pip $(LOWEST_VENV)/bin/pip:
+$(VENV)/bin/pip $(TIMM_VENV)/bin/pip $(MLSERVER_VENV)/bin/pip $(LOWEST_VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "depthguard needs Python 3.11 or newer: name one, as in make demo PYTHON=python3.11")'
 	$(PYTHON) -m venv $(@:/bin/pip=)
 
@@ -64,6 +66,10 @@ $(TIMM_VENV)/ready: pyproject.toml constraints.txt | $(TIMM_VENV)/bin/pip
 	grep -v '^torch==' constraints.txt > $(TIMM_VENV)/constraints.txt
 	$(TIMM_VENV)/bin/python $(INSTALL) --constraint $(TIMM_VENV)/constraints.txt \
 		torch==2.14.1 torchvision==0.29.1 timm pytest hypothesis --editable .
+	@touch $@
+
+$(MLSERVER_VENV)/ready: | $(MLSERVER_VENV)/bin/pip
+	$(MLSERVER_VENV)/bin/python $(INSTALL) mlserver==1.7.0 setuptools
 	@touch $@
 
 # Each package that pyproject.toml names is at its lower bound, and what those need is at its newest.

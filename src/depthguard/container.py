@@ -45,7 +45,7 @@ class Container:
     def write(self, path: Path, config: Any, tensors: Mapping[str, Tensor]) -> None:
         content = self.encode(config, tensors)
 
-        with replacing(path, private=True) as file:
+        with replacing(path, keep_access=True) as file:
             file.write(content)
 
     def read(self, path: Path) -> Content:
@@ -72,6 +72,12 @@ class Container:
             return Content(version, json.loads(text) if text else None, tensors)
         except (ValueError, RecursionError) as error:
             raise self.damaged(path, "its config is not JSON") from error
+
+    def holds(self, path: Path) -> bool:
+        """Whether a file was written as this kind, even if it is damaged now."""
+        with path.open("rb") as file:
+            header_length = int.from_bytes(file.read(8), "little")
+            return f'"format":"{self.format}"'.encode() in file.read(min(header_length, _LONGEST_HEADER))
 
     def damaged(self, path: Path, reason: object) -> DepthguardError:
         return DepthguardError(f"the {self.noun} {path} was altered or damaged, as {reason}: {self.remedy}")

@@ -3,8 +3,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from depthguard.data.archives import read_archive
 from depthguard.data.finding import open_stack
+from depthguard.data.numpy_files import read_arrays
 from depthguard.errors import DepthguardError
 
 X = np.random.default_rng(0).integers(0, 256, (7, 5, 6, 3), np.uint8)
@@ -22,7 +22,7 @@ def test_chunks_are_what_numpy_saved(tmp_path, name, x):
     chunks = list(open_stack(tmp_path / name).chunks(3))
     assert [len(chunk) for chunk in chunks] == [3, 3, 1]
     assert np.array_equal(np.concatenate(chunks), x)
-    assert np.array_equal(read_archive(tmp_path / name)["x"], x)
+    assert np.array_equal(read_arrays(tmp_path / name)["x"], x)
 
 
 @pytest.mark.parametrize("name", SAVERS)
@@ -37,7 +37,7 @@ def test_a_big_file_is_never_held_whole(tmp_path, name):
     assert peak < x.nbytes / 4
 
 
-@pytest.mark.parametrize("read", [open_stack, read_archive])
+@pytest.mark.parametrize("read", [open_stack, read_arrays])
 @pytest.mark.parametrize("name", SAVERS)
 @pytest.mark.parametrize("length", [0, 1, 20, 400])
 def test_a_cut_file_is_refused_at_once(tmp_path, read, name, length):
@@ -48,7 +48,7 @@ def test_a_cut_file_is_refused_at_once(tmp_path, read, name, length):
         read(path)
 
 
-@pytest.mark.parametrize("read", [open_stack, read_archive])
+@pytest.mark.parametrize("read", [open_stack, read_arrays])
 def test_other_contents(tmp_path, read):
     np.savez(tmp_path / "keys.npz", images=X)
     np.save(tmp_path / "objects.npy", np.array([{}, {}]))

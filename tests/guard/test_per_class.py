@@ -69,10 +69,12 @@ def calibration_of(scores, labels, fewest):
 
 def test_a_rare_class_is_flagged_at_the_promised_rate(classifier, guard):
     x, y = draw(10_000, 1)
-    with pytest.warns(dg.DepthguardWarning, match="predicted as 'rare' are flagged.*--per-class"):
-        plain = dg.Guard(classifier, "brightness").fit(draw(2000, 0))
+    plain = dg.Guard(classifier, "brightness").fit(draw(2000, 0))
+    verdicts = plain.check(x)
 
-    assert plain.check(x).flagged[y == RARE].mean() > 0.3
+    assert plain.describe()["uneven"] == [RARE]
+    assert (verdicts.score > plain.thresholds[0])[y == RARE].mean() > 0.3
+    assert verdicts.flagged[y == RARE].mean() < 0.15 and verdicts.flagged.mean() < 0.06
     for label in range(3):
         assert 0.005 < guard.check(x).flagged[y == label].mean() < 0.11
 
@@ -168,21 +170,43 @@ def test_classes_that_are_alike_seldom_seem_uneven():
     scores = np.arange(300.0)
     found = [uneven_classes(scores, rng.integers(0, 20, 300), 0.05) for _ in range(300)]
 
-    assert sum(map(bool, found)) <= 2
+    assert sum(map(len, found)) <= 0.01 * 20 * 300
+
+
+@pytest.mark.parametrize("fpr", [0.01, 0.05])
+@pytest.mark.parametrize("size", [25, 100])
+def test_a_class_that_scores_high_stays_near_the_rate(fpr, size):
+    rng = np.random.default_rng(0)
+    shares = []
+    for _ in range(100):
+        labels = (np.arange(1000) < size).astype(int)
+        scores = (rng.normal(size=1000) + 1.5 * labels).astype(np.float32)
+        order = scores.argsort()
+        scores, labels = scores[order], labels[order]
+
+        uneven = {label: scores[labels == label] for label in uneven_classes(scores, labels, fpr)}
+        calibration = Calibration(scores, 2, uneven=uneven)
+        new = np.concatenate([scores, rng.normal(1.5, size=1000).astype(np.float32)])
+        flagged = calibration.p_values(new, np.ones(2000, int)) <= fpr
+
+        assert np.array_equal(flagged, new > calibration.thresholds(fpr)[1])
+        shares.append(flagged[1000:].mean())
+
+    assert np.mean(shares) < 1.5 * max(2 * fpr, 1 / (size + 1))
 
 
 @pytest.mark.parametrize(
-    ("size", "alarms", "uneven"), [(40, 16, True), (4, 2, False), (4000, 350, False), (40, 7, False)]
+    ("size", "alarms", "uneven"), [(40, 16, True), (4, 1, False), (4000, 350, False), (40, 6, False)]
 )
 def test_an_uneven_class_differs_both_significantly_and_by_much(size, alarms, uneven):
     labels = np.zeros(9999, int)
     labels[: size - alarms] = 1
     labels[-alarms:] = 1
     table = [[alarms, size - alarms], [499 - alarms, 9500 - size + alarms]]
-    significant = 2 * fisher_exact(table, "greater").pvalue <= 0.005
+    significant = fisher_exact(table, "greater").pvalue <= 0.01
 
-    assert uneven == (significant and alarms / size >= 0.15)
-    assert uneven_classes(np.arange(9999.0), labels, 0.05) == ({1: alarms / size} if uneven else {})
+    assert uneven == (significant and alarms / size > 0.1)
+    assert uneven_classes(np.arange(9999.0), labels, 0.05) == ([1] if uneven else [])
 
 
 def test_the_commands(cli, lenet_weights, digits, tmp_path):

@@ -246,3 +246,35 @@ def test_a_function_that_normalises_unlike_the_config_must_be_confirmed(folder):
     assert dg.load_classifier(f"hf:{folder}", preprocess=halved, mean=0.5, std=0.25).preprocessing.std == (
         0.25,
     )
+
+
+@pytest.mark.parametrize("n_classes", [2, 7])
+@pytest.mark.parametrize("has_config", [False, True])
+def test_a_peft_adapter_with_a_new_head(n_classes, has_config, tmp_path):
+    peft = pytest.importorskip("peft")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.ViTConfig(image_size=16, patch_size=8, id2label=dict(enumerate("abcdefg")), **sizes)
+    transformers.ViTForImageClassification(config).save_pretrained(tmp_path / "base")
+    settings = {"image_processor_type": "ViTImageProcessor", "size": {"height": 16, "width": 16}}
+    (tmp_path / "base/preprocessor_config.json").write_text(json.dumps(settings))
+
+    names = tuple("tuvwxyz"[:n_classes])
+    base = transformers.AutoModelForImageClassification.from_pretrained(
+        tmp_path / "base", id2label=dict(enumerate(names)), num_labels=n_classes, ignore_mismatched_sizes=True
+    )
+    torch.nn.init.normal_(base.classifier.weight)
+    lora = peft.LoraConfig(
+        target_modules="all-linear", modules_to_save=["classifier"], init_lora_weights=False
+    )
+    tuned = peft.get_peft_model(base, lora).eval()
+    tuned.save_pretrained(tmp_path / "adapter")
+    if has_config:
+        base.config.save_pretrained(tmp_path / "adapter")
+
+    classifier = dg.load_classifier(f"hf:{tmp_path / 'adapter'}")
+    x = torch.rand(60, 3, 16, 16)
+    assert torch.allclose(classifier(x), tuned(2 * x - 1).logits, atol=1e-3)
+    assert classifier.classes == (names if has_config else None)
+
+    dg.Guard(classifier, "softmax").fit(x).save(tmp_path / "guard")
+    dg.Guard.load(tmp_path / "guard")

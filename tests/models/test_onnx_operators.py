@@ -7,6 +7,7 @@ import torch
 onnx = pytest.importorskip("onnx")
 onnxruntime = pytest.importorskip("onnxruntime")
 
+from depthguard.models.onnx import fused  # noqa: E402
 from depthguard.models.onnx.torch_copy import OPERATORS, Program  # noqa: E402
 
 RNG = np.random.default_rng(0)
@@ -147,6 +148,21 @@ CASES = [
     case("QLinearGlobalAveragePool", *LEVELS, *q(0.003, 100), channels_last=1),
     case("QLinearLeakyRelu", *LEVELS, *OUT, alpha=0.1),
     case("QLinearSigmoid", *LEVELS, *q(1 / 256, 0)),
+    case("Upsample", X, np.float32([1, 1, 2, 1.5]), opset=9),
+    case("Upsample", X, scales=[1.0, 1.0, 2.0, 3.0], mode="linear", opset=7),
+    case("Resize", X, np.float32([1, 1, 0.6, 1.5]), opset=10),
+    case("Resize", X, np.float32([1, 1, 0.6, 2.5]), mode="linear", opset=10),
+    case("FusedConv", X, f(3, 4, 3, 3), f(3), f(2, 3, 7, 6), pads=[1] * 4, activation="Relu"),
+    case("FusedConv", X, f(3, 4, 1, 1), activation="Clip", activation_params=[0.0, 1.5]),
+    case("FusedGemm", f(2, 5), f(3, 5), f(3), transB=1, activation="LeakyRelu", activation_alpha=0.3),
+    case("FusedMatMul", X, X, alpha=0.5, transB=1),
+    case("FusedMatMul", f(3, 2, 4), f(2, 4, 5), transBatchA=1),
+    case("BiasGelu", X, f(6)),
+    case("FastGelu", X, f(6)),
+    case("QuickGelu", X, alpha=1.0),
+    case("SkipLayerNormalization", f(2, 5, 6), f(2, 5, 6), f(6), f(6), f(6), epsilon=1e-3),
+    case("Attention", f(2, 5, 6), f(6, 18), f(18), num_heads=2),
+    case("MultiHeadAttention", f(2, 5, 6), f(2, 5, 6), f(2, 5, 6), f(18), num_heads=3),
     case("QLinearSoftmax", *LEVELS, *q(1 / 256, 0), axis=-1, opset=13),
 ]
 
@@ -157,7 +173,8 @@ def one_node(operator, inputs, attributes, opset, n_outputs):
     if operator == "QLinearSoftmax":
         attributes = attributes | {"opset": opset}
 
-    domain = "com.microsoft" if operator in MICROSOFT else ""
+    is_fused = operator in fused.OPERATORS and opset < 23
+    domain = "com.microsoft" if operator in MICROSOFT or is_fused else ""
     node = onnx.helper.make_node(operator, names, outputs, domain=domain, **attributes)
     given = {name: np.asarray(value) for name, value in zip(names, inputs, strict=True) if name}
     weights = [onnx.numpy_helper.from_array(value, name) for name, value in given.items()]
@@ -190,7 +207,7 @@ def test_an_operator_gives_what_onnx_runtime_gives(operator, inputs, attributes,
 
 
 def test_every_operator_has_a_case():
-    assert {case.values[0] for case in CASES} == set(OPERATORS)
+    assert {case.values[0] for case in CASES} == {*OPERATORS, *fused.OPERATORS, "Upsample"}
 
 
 def test_gradients_pass_through_rounding_but_not_through_saturation():

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -21,6 +22,7 @@ class Server(ThreadingHTTPServer):
         self.model = model
         self.address = f"http://127.0.0.1:{self.server_port}{MODEL}"
         self.input = {"name": "pixels", "datatype": "FP32", "shape": [-1, 1, 28, 28]}
+        self.scores = {"name": "scores", "datatype": "FP32", "shape": [-1, 10]}
         self.extensions = []
         self.most_images = 1000
         self.token = None
@@ -33,13 +35,15 @@ class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
-    def answer(self, status, body, missing=0):
+    def answer(self, status, body, missing=0, raw=b""):
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
-        self.send_header("Content-Length", str(len(body) + missing))
+        self.send_header("Content-Length", str(len(body + raw) + missing))
+        if raw:
+            self.send_header("Inference-Header-Content-Length", str(len(body)))
         self.send_header("Location", "/elsewhere")
         self.end_headers()
-        self.wfile.write(body)
+        self.wfile.write(body + raw)
 
     def respond(self):
         server = self.server
@@ -49,6 +53,11 @@ class Handler(BaseHTTPRequestHandler):
         fault = server.faults.pop(0) if server.faults else None
         if fault == "hang":
             server.is_over.wait()
+        elif fault == "trickle":
+            with suppress(OSError):
+                self.wfile.write(b"HTTP/1.1 200 OK\r\nSlow: ")
+                while not server.is_over.wait(0.005):
+                    self.wfile.write(b"x")
         elif fault is not None:
             self.answer(*fault)
         elif self.headers.get("Authorization") != server.token:
@@ -63,7 +72,7 @@ class Handler(BaseHTTPRequestHandler):
         outputs = [
             {"name": "label", "datatype": "BYTES", "shape": [-1]},
             {"name": "maps", "datatype": "FP32", "shape": [-1, 6, 14, 14]},
-            {"name": "scores", "datatype": "FP32", "shape": [-1, 10]},
+            server.scores,
         ]
         pages = {
             "/v2": {"extensions": server.extensions},
@@ -85,12 +94,21 @@ class Handler(BaseHTTPRequestHandler):
         x = np.array(tensor["data"], dtype) if "data" in tensor else np.frombuffer(body[length:], dtype)
         fits = all(a in (-1, b) for a, b in zip(declared["shape"], tensor["shape"], strict=True))
         x = torch.tensor(x).reshape(-1, 1, 28, 28) / (255 if dtype == "u1" else 1)
-        if not fits or len(x) > self.server.most_images or request["outputs"] != [{"name": "scores"}]:
+        asked = [output["name"] for output in request["outputs"]]
+        if not fits or len(x) > self.server.most_images or asked != ["scores"]:
             return 400, {"error": "bad request"}
 
         y = self.server.model(x)
         y = y[0] if len(declared["shape"]) == 3 and declared["shape"][0] != -1 else y
-        return 200, {"outputs": [{"name": "scores", "shape": y.shape, "data": y.flatten().tolist()}]}
+        y = y.reshape(-1, *self.server.scores["shape"][1:]) if y.ndim == 2 else y
+        output = self.server.scores | {"shape": y.shape}
+        if request["outputs"][0].get("parameters", {}).get("binary_data"):
+            raw = y.numpy(force=True).astype({"FP32": "<f4", "FP16": "<f2"}[output["datatype"]]).tobytes()
+            return 200, {"outputs": [output | {"parameters": {"binary_data_size": len(raw)}}]}, 0, raw
+        if output["datatype"] == "FP16":  # as Triton answers
+            return 400, {"error": "sending FP16 data via JSON is not supported"}
+
+        return 200, {"outputs": [output | {"data": y.flatten().tolist()}]}
 
 
 @pytest.fixture
@@ -120,6 +138,7 @@ def x(digits):
         ("FP32", [2, 1, 28, 28]),
         ("FP32", [-1, 28, 28]),
         ("FP32", [28, 28, 1]),
+        ("FP32", [-1, 1, 1, 28, 28]),
     ],
 )
 def test_the_metadata_says_how_to_ask(server, datatype, shape, extensions, lenet, x):
@@ -139,6 +158,28 @@ def test_tritons_largest_batch_is_kept_to(server, lenet, x):
     assert torch.allclose(dg.load_classifier(f"{server.address}/infer")(x), lenet(x), atol=1e-4)
 
 
+def test_a_batch_limit_that_a_gateway_hides_is_found_once(server, lenet, x):
+    server.most_images = 3
+    classifier = dg.load_classifier(server.address)
+    assert torch.allclose(classifier(x), lenet(x), atol=1e-4)
+
+    server.requests.clear()
+    classifier(x)
+    assert len(server.requests) == 3
+
+    server.most_images = 0
+    with pytest.raises(dg.DepthguardError, match="status 400, bad request"):
+        classifier(x)
+
+
+@pytest.mark.parametrize("scores", [{"datatype": "FP16"}, {"shape": [-1, 1, 10]}], ids=str)
+def test_scores_in_half_precision_or_with_a_spare_axis(server, scores, lenet, x):
+    server.extensions = ["binary_tensor_data"]
+    server.scores |= scores
+
+    assert torch.allclose(dg.load_classifier(server.address)(x), lenet(x), rtol=1e-3, atol=1e-3)
+
+
 def test_passing_faults_are_retried_a_few_times(server, lenet, x):
     classifier = dg.load_classifier(server.address)
     expected = classifier(x)
@@ -154,9 +195,10 @@ def test_passing_faults_are_retried_a_few_times(server, lenet, x):
 
 def test_a_server_that_hangs_or_is_gone(server, monkeypatch):
     monkeypatch.setenv(endpoints.TIMEOUT, "0.02")
-    server.faults = ["hang"] * 4
-    with pytest.raises(dg.DepthguardError, match=r"no answer within 0\.02 s"):
-        dg.load_classifier(server.address)
+    for fault in ("hang", "trickle"):
+        server.faults = [fault] * 4
+        with pytest.raises(dg.DepthguardError, match=r"no answer within 0\.02 s"):
+            dg.load_classifier(server.address)
 
     monkeypatch.delenv(endpoints.TIMEOUT)
     server.is_over.set()
@@ -169,7 +211,7 @@ def test_a_server_that_hangs_or_is_gone(server, monkeypatch):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        ((400, {"error": "too\nlarge"}), "status 400, too ?large"),
+        ((404, {"error": "too\nlarge"}), "status 404, too ?large"),
         ((307, b""), "status 307"),
         ((200, b"<html>"), "not answer in JSON"),
         ((200, {"outputs": []}), "does not follow"),

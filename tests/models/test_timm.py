@@ -139,3 +139,13 @@ def test_a_guard_needs_no_flags_to_scan(folder, sample_photos, cli, tmp_path):
     (row,) = csv.DictReader(rows.read_text("utf-8-sig").splitlines())
     # timm's own pipeline takes this dahlia for the same thing.
     assert (row["label"], row["class_name"]) == ("108", "sea anemone, anemone")
+
+
+@pytest.mark.parametrize("name", ["deit_tiny_distilled_patch16_224", "levit_128s"])
+def test_a_checkpoint_with_two_new_heads(name, tmp_path):
+    tuned = timm.create_model(name, num_classes=3).eval()
+    torch.save({f"model.{key}": value for key, value in tuned.state_dict().items()}, tmp_path / "tuned.pt")
+
+    classifier = dg.load_classifier(f"timm:{name}", tmp_path / "tuned.pt")
+    x = torch.rand(2, 3, 224, 224)
+    assert torch.allclose(classifier(x), tuned(classifier.preprocessing.normalise(x)), atol=1e-4)

@@ -10,15 +10,14 @@ from depthguard.errors import DepthguardError
 from depthguard.serving.settings import TOKEN_VARIABLE, Settings
 
 INFER = "/v2/models/guard/infer"
+HEAD = f"POST {INFER} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer usual\r\n".encode()
+HEAD += b"Content-Length: %d\r\n\r\n"
 
 
 def status_after(client, length, sent=b""):
     """The status that comes while the rest of a body of ``length`` bytes is still unsent."""
     with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=30) as line:
-        line.sendall(
-            f"POST {INFER} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer usual\r\nContent-Length: {length}\r\n\r\n".encode()
-            + sent
-        )
+        line.sendall(HEAD % length + sent)
         return int(line.recv(4096).split()[1])
 
 
@@ -88,7 +87,7 @@ def test_a_stalled_upload_gives_its_place_back(start, infer, images, monkeypatch
 
 def test_large_stalled_uploads_hold_neither_the_queue_nor_all_the_memory(start, infer, images):
     client = start(max_queue=2, max_body_mb=1)
-    head = f"POST {INFER} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer usual\r\nContent-Length: {2**20}\r\n\r\n".encode()
+    head = HEAD % 2**20
 
     with ExitStack() as stack:
         lines = []

@@ -74,6 +74,7 @@ def test_both_routes_give_the_librarys_marks(start, digit_guard, images, probes)
     assert all(result["monitored"] for result in results)
 
     with triton.InferenceServerClient(f"127.0.0.1:{client.base_url.port}") as remote:
+        remote.register_plugin(lambda request: request.headers.update(Authorization="Bearer usual"))
         tensor = triton.InferInput("images", list(traffic[60:].shape), "UINT8")
         answer = remote.infer("guard", [tensor.set_data_from_numpy(traffic[60:])])
         assert answer.as_numpy("probing").tolist() == wanted.probing[60:].tolist()

@@ -194,9 +194,12 @@ def test_the_serve_deployment(port, digit_guard_file, infer, images, agree, monk
 
 
 def test_two_replicas_share_a_history_and_outlive_its_store(
-    ray, port, digit_guard, digit_guard_file, infer, images, probes, tmp_path
+    ray, port, digit_guard, digit_guard_file, infer, images, probes, tmp_path, monkeypatch
 ):
     from ray import serve
+
+    monkeypatch.setenv("DEPTHGUARD_TOKEN", "sesame")
+    headers = {"Authorization": "Bearer sesame", "X-Forwarded-For": "203.0.113.9"}
 
     def load_guard():
         from depthguard.serving.monitoring.shared_store import SharedStore
@@ -219,7 +222,9 @@ def test_two_replicas_share_a_history_and_outlive_its_store(
     deployment = ray_deployment(load_guard, monitor=True, log=tmp_path)
     try:
         serve.run(deployment.options(num_replicas=2).bind())
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client:
+        with httpx.Client(
+            base_url=f"http://127.0.0.1:{port}", headers=headers, trust_env=False, timeout=60
+        ) as client:
             marks = [monitored(client, x) for x in probes[:-1, None]]
             assert marks == dg.Monitor(digit_guard).check(probes[:-1]).probing.tolist()
 
@@ -242,3 +247,4 @@ def test_two_replicas_share_a_history_and_outlive_its_store(
     # Each replica writes a file of its own.
     segments = [path.read_text() for path in tmp_path.glob("*.jsonl")]
     assert len(segments) == 2 and all('"probing": true' in segment for segment in segments)
+    assert "203.0.113.9" not in "".join(segments)

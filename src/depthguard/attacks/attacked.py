@@ -67,8 +67,13 @@ class Attacked:
             label = classes[self.y[row]] if classes and has_names else str(self.y[row])
             suffix = "png" if content.startswith(b"\x89PNG") else "jpg"
 
-            with replacing(Path(folder, label, f"{row:06}.{suffix}"), private=True) as file:
+            with replacing(Path(folder, label, f"{row:06}.{suffix}")) as file:
                 file.write(content)
+
+
+def holds_attacks(path: Path) -> bool:
+    with np.load(path, allow_pickle=False) as arrays:
+        return {"x", "success"} <= set(arrays.files)
 
 
 def require_empty(folder: Path) -> None:

@@ -28,13 +28,13 @@ def attack(
     """Make adversarial images."""
     from depthguard.adaptive.run import attack_guard
     from depthguard.attacks import run
-    from depthguard.attacks.attacked import require_empty
+    from depthguard.attacks.attacked import holds_attacks, require_empty
 
     writes_files = "upload" in specs.split(spec)[1] and out.suffix.lower() != ".npz"
     if writes_files:
         require_empty(out)
     else:
-        check_output(out, data, against, *model.files)
+        check_output(out, "a file of attacks", holds_attacks, data, against, *model.files)
 
     if against is None:
         classifier = model.classifier()

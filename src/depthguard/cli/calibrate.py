@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from depthguard.cli.model_options import ModelOptions, takes_model
-from depthguard.cli.options import GuardFile, check_output
+from depthguard.cli.options import GuardFile, check_guard_output
 from depthguard.cli.terminal import complain, say
 
 if TYPE_CHECKING:
@@ -24,19 +24,19 @@ def calibrate(
     ] = None,
     out: Annotated[Path | None, typer.Option(help="Write here, and leave GUARD as it is.")] = None,
     force: Annotated[
-        bool, typer.Option("--force", help="Replace GUARD even if the images look attacked or shifted.")
+        bool, typer.Option("--force", help="Take the images even if they look few, filtered or odd.")
     ] = False,
 ) -> None:
     """Renew a guard's threshold on fresh clean images, without a refit.
 
-    If they score unlike the old calibration images, GUARD is left as it is, and the exit status is 1.
+    If they are far fewer than the old ones, or score unlike them, GUARD is left as it is, with the status 1.
     """
     from depthguard.guard.fitting import recalibrate
     from depthguard.guard.guard import Guard, fitted, guard_of
     from depthguard.guard.renewal import assess_renewal
 
     out = out or guard
-    check_output(out, data, *model.files)
+    check_guard_output(out, data, *model.files)
     old = model.guard(guard)
 
     fpr = old.fpr if fpr is None else fpr
@@ -52,6 +52,9 @@ def calibrate(
     _show_effect(renewal)
 
     move = f"from {_span(old.thresholds)} to {_span(new.thresholds)}"
+    if renewal.spoils and not force:
+        complain(f"Left {guard} as it is: {renewal.reason}. Give a larger, unfiltered sample, or --force.")
+        raise typer.Exit(1)
     if renewal.concern and not force and out.resolve() == guard.resolve():
         complain(
             f"Left {guard} as it is: {renewal.reason}. The threshold would move {move}. "

@@ -6,6 +6,7 @@ import typer
 
 from depthguard.cli.evaluate import command_line
 from depthguard.cli.terminal import say
+from depthguard.errors import DepthguardError
 
 
 def demo(
@@ -26,8 +27,8 @@ def demo(
     test_file = out / "test.npz"
     examples_file = out / "examples.png"
 
+    _claim(out)
     training, holdout, test = digits()
-    out.mkdir(parents=True, exist_ok=True)
     np.savez_compressed(test_file, x=test[0], y=test[1])
 
     say(f"1/3 Training LeNet-5 on {len(training[0])} MNIST digits")
@@ -46,3 +47,13 @@ def demo(
     scan = ["depthguard", "scan", str(guard_file), str(test_file), "--out", str(out / "scan.csv")]
     say(f"Examples with their verdicts are in {examples_file}")
     say(f"Next, try: {shlex.join(scan)}")
+
+
+def _claim(out: Path) -> None:
+    """The demo's files have common names, so it writes only where it has written before."""
+    mark = out / ".depthguard-demo"
+    if out.exists() and not mark.exists() and (out.is_file() or any(out.iterdir())):
+        raise DepthguardError(f"{out} holds files that the demo might replace: give a new folder as --out")
+
+    out.mkdir(mode=0o700, parents=True, exist_ok=True)
+    mark.touch()

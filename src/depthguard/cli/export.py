@@ -40,11 +40,10 @@ def export(
         import_extra(module, "onnx")
     from depthguard.export.run import export_guard
 
-    check_output(out, guard, data, *model.files)
+    check_output(out, "an exported guard", _is_an_export, guard, data, *model.files)
     _refuse_endpoints(guard)
 
     loaded = replace(model, device="cpu").guard(guard)
-    _spare_the_models(out, loaded)
     check_models(loaded.classifier)
     _check_detector(loaded, guard, model)
 
@@ -71,17 +70,10 @@ def _refuse_endpoints(path: Path) -> None:
             raise out_of_reach(role, "behind an endpoint")
 
 
-def _spare_the_models(out: Path, guard: "Guard") -> None:
-    """The guard may have named their files, and those may name others, such as external weights."""
-    from depthguard.models.locations import local_file
+def _is_an_export(path: Path) -> bool:
+    from depthguard.models.onnx.graph import is_export, read_proto
 
-    for classifier in (guard.classifier, guard.witness):
-        if classifier is not None and classifier.source is not None:
-            weights = classifier.source.weights
-            check_output(out, local_file(classifier.source.name), Path(weights) if weights else None)
-
-    if out.exists() and out.suffix.lower() != ".onnx":
-        raise DepthguardError(f"--out {out} exists and is not ONNX: choose a name that ends in .onnx")
+    return is_export(read_proto(path))
 
 
 def _check_detector(guard: "Guard", path: Path, model: ModelOptions) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from depthguard.cli.model_options import ModelOptions, takes_model
-from depthguard.cli.options import Adversarial, Reference, check_output
+from depthguard.cli.options import Adversarial, Reference, check_guard_output
 from depthguard.cli.terminal import say
 from depthguard.errors import warn
 
@@ -52,7 +52,7 @@ def fit(
     """Fit a guard to a model and calibrate it on clean images."""
     from depthguard.guard.guard import Guard, fitted
 
-    check_output(out, data, reference, *model.files, *adversarial or ())
+    check_guard_output(out, like, data, reference, *model.files, *adversarial or ())
     usual = Guard(model.classifier()) if like is None else _guard_like(like, model, bool(adversarial))
 
     spec = _with_effort(detector or usual.detector, effort, is_inherited=detector is None)
@@ -138,6 +138,9 @@ def _show_facts(facts: dict[str, Any]) -> None:
         alone = facts["model"]["classes"] - pooled
         sharing = f", and {pooled} are pooled, for want of calibration images" if pooled else ""
         say(f"Per class: {alone} classes have a threshold of their own{sharing}")
+
+    if facts["uneven"]:
+        say(f"Classes with a higher threshold, as one would flag them too often: {facts['uneven']}")
 
     for note in facts["details"].get("left out", ()):
         say(f"Left out: {note}")

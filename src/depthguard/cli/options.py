@@ -1,10 +1,12 @@
 """Options that several commands share. Those that name a model are in ``model_options.py``."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from depthguard.atomic import refuse_another_kind
 from depthguard.errors import DepthguardError
 
 GuardFile = Annotated[Path, typer.Argument(metavar="GUARD", help="A guard file written by `fit`.")]
@@ -18,11 +20,24 @@ Adversarial = Annotated[
 ]
 
 
-def check_output(path: Path, *inputs: Path | None) -> None:
-    """Refuse, before any long work, an output that is a folder or would overwrite an input."""
+def check_output(
+    path: Path, kind: str, is_of_that_kind: Callable[[Path], bool], *inputs: Path | None
+) -> None:
+    """Refuse, before any long work, an output that is a folder, an input, or a file of another kind."""
     if path.is_dir():
         raise DepthguardError(f"--out {path} is a folder: give a file name")
-    if any(other is not None and other.resolve() == path.resolve() for other in inputs):
+    if any(other is not None and _are_one_file(path, other) for other in inputs):
         raise DepthguardError(f"--out {path} is also an input: choose another name")
+    refuse_another_kind(path, kind, is_of_that_kind)
 
     path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def check_guard_output(path: Path, *inputs: Path | None) -> None:
+    from depthguard.guard.file.stored import GUARD_FILE
+
+    check_output(path, "a guard", GUARD_FILE.holds, *inputs)
+
+
+def _are_one_file(a: Path, b: Path) -> bool:
+    return a.samefile(b) if a.exists() and b.exists() else a.resolve() == b.resolve()

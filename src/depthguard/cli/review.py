@@ -1,10 +1,12 @@
 """``depthguard review``."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from depthguard.atomic import refuse_another_kind, starts_with_text
 from depthguard.cli.terminal import say
 from depthguard.errors import DepthguardError
 
@@ -27,6 +29,9 @@ def review(
         raise DepthguardError(f"--out {out} is a file: give a folder")
 
     page = out / "index.html"
+    refuse_another_kind(page, "a review", partial(starts_with_text, text="<title>depthguard review"))
+    out.mkdir(mode=0o700, parents=True, exist_ok=True)
+
     summary = write_review(source, page, most=most, since=since, fpr=fpr)
 
     total = summary.total

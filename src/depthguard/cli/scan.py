@@ -53,7 +53,7 @@ def scan(
     guard_file: GuardFile,
     inputs: Annotated[
         list[Path],
-        typer.Argument(metavar="INPUT...", help="Image files, folders, tables, NumPy, Parquet or data sets."),
+        typer.Argument(metavar="INPUT...", help="Images, folders, archives, tables, NumPy or Parquet."),
     ],
     fpr: Annotated[float | None, typer.Option(help="Another false-alarm rate than the guard's.")] = None,
     out: Annotated[
@@ -80,15 +80,13 @@ def scan(
 ) -> None:
     """Give a verdict for each image. Exits with 1 if some could not be read."""
     from depthguard.scan.clients import is_table
-    from depthguard.scan.formats import output_format
-    from depthguard.scan.output import choose_layout, protect_inputs
+    from depthguard.scan.formats import could_be_a_scan, output_format
+    from depthguard.scan.output import choose_layout
     from depthguard.scan.run import RayWorkers, prepare_scan
 
     if out is not None:
         output_format(out)  # a wrong suffix is refused before the guard loads
-        other_files = [guard_file, *model.files]
-        check_output(out, *inputs, *other_files)
-        protect_inputs(out, inputs, other_files)
+        check_output(out, "a scan's output", could_be_a_scan, *inputs, guard_file, *model.files)
     elif resume:
         raise DepthguardError("--resume needs the file to go on with: give --out")
 

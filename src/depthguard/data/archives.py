@@ -1,105 +1,120 @@
-"""``.npz`` and ``.npy`` files, read whole or from first to last."""
+"""Zip and tar archives of image files. Nothing is unpacked to disk under a name that the archive chose."""
 
-import math
+import lzma
+import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from io import BufferedReader
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from tokenize import TokenError
-from typing import IO
+from typing import IO, NamedTuple
 
-import numpy as np
-from numpy.lib import format as npy
+from depthguard.data import folders
+from depthguard.data.files import MAX_BYTES, Encoded
+from depthguard.data.parts import Part
+from depthguard.data.spool import SpooledFiles
+from depthguard.errors import DepthguardError, first_line, warn
 
-from depthguard.data.files import MAX_PIXELS
-from depthguard.data.parts import Stack
-from depthguard.errors import DepthguardError, first_line
+_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
-SUFFIXES = frozenset({".npz", ".npy"})
+_MOST_ENTRIES = 2_000_000
+_MOST_GROWTH = 100  # times the archive's size
+_ALWAYS_ALLOWED = 2**28  # bytes
 
-_DAMAGE = (OSError, ValueError, EOFError, KeyError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error)
-
-
-def read_archive(path: Path) -> dict[str, np.ndarray]:
-    """The images as ``x``, with whichever of ``y``, ``success`` and ``source`` the file holds."""
-    with _opened(path) as file:
-        if not _is_zip(file):
-            return {"x": npy.open_memmap(path, "r")}
-
-        with np.load(file, allow_pickle=False) as arrays:
-            _require_images(path, arrays.files)
-            return {key: arrays[key] for key in ("x", "y", "success", "source") if key in arrays}
+_DAMAGE = (OSError, EOFError, ValueError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+_ENCRYPTED = 1  # a flag of zip's
 
 
-def stream_archive(path: Path) -> Stack:
-    """The images alone, without holding them all."""
-    with _npy_stream(path) as (file, length):
-        major_version, _ = npy.read_magic(file)
-        read_header = npy.read_array_header_1_0 if major_version == 1 else npy.read_array_header_2_0
-        shape, fortran_order, dtype = read_header(file)
-        header_length = file.tell()
-
-        if dtype.hasobject:
-            raise ValueError("it holds Python objects, which are never loaded")
-        if length < header_length + math.prod(shape) * dtype.itemsize:
-            raise ValueError("it is truncated")
-
-    if math.prod(shape[1:]) > 4 * MAX_PIXELS:
-        raise DepthguardError(
-            f"the images in {path} are over the limit of {MAX_PIXELS:,} pixels: resize them"
-        )
-
-    def chunks(size: int) -> Iterator[np.ndarray]:
-        if fortran_order:  # it spreads each image over the whole file
-            yield from Stack.of(read_archive(path)["x"]).chunks(size)
-            return
-
-        with _npy_stream(path) as (file, _):
-            file.read(header_length)
-            for start in range(0, shape[0], size):
-                chunk_shape = (min(size, shape[0] - start), *shape[1:])
-                content = file.read(math.prod(chunk_shape) * dtype.itemsize)
-                yield np.frombuffer(content, dtype).reshape(chunk_shape)
-
-    return Stack(shape, dtype, chunks)
+class _Entry(NamedTuple):
+    name: str
+    size: int
+    open: Callable[[], IO[bytes] | None] | None  # None for what is no plain file
 
 
-@contextmanager
-def _npy_stream(path: Path) -> Iterator[tuple[IO[bytes], int]]:
-    """The ``.npy`` stream that holds the images, and its length."""
-    with _opened(path) as file:
-        if not _is_zip(file):
-            yield file, path.stat().st_size
-            return
-
-        with zipfile.ZipFile(file) as archive:
-            _require_images(path, [name.removesuffix(".npy") for name in archive.namelist()])
-            with archive.open("x.npy") as member:
-                yield member, archive.getinfo("x.npy").file_size
+def is_archive(path: Path) -> bool:
+    return path.name.lower().endswith(_SUFFIXES) and path.is_file()
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[BufferedReader]:
-    """Open a file, and turn the many errors of a damaged one into one of ours."""
+def read_archive(path: Path) -> Part:
+    """The images in order of name, to be read in any order. Folders are classes, as on disk."""
+    strays = folders.Strays()
+    images = SpooledFiles()
+    for image in iter_images(path, strays):
+        if folders.is_housekeeping(Path(image.name).relative_to(path)):
+            strays.add(Path(image.name).name)
+        else:
+            images.append(image)
+
+    if not images:
+        raise DepthguardError(f"there are no images in {path}: give an archive of image files")
+    if strays.count:
+        warn(f"{strays} in {path}")
+
+    images.sort()
+    paths = [Path(name) for name in images.names]
+
+    return Part(images, folders.folder_labels(paths, folders.common_folder(paths)))
+
+
+def iter_images(path: Path, strays: folders.Strays) -> Iterator[Encoded]:
+    """In the archive's order. Each is named as if the archive were a folder."""
     try:
-        with path.open("rb") as file:
-            yield file
+        for entry in _within_limits(path):
+            file = entry.open() if entry.open else None
+            start = b"" if file is None else file.read(folders.SIGNATURE_BYTES)
+
+            if file is not None and folders.is_picture(entry.name, start):
+                yield Encoded(start + file.read(), f"{path}/{entry.name.lstrip('/')}")
+            else:
+                strays.add(Path(entry.name).name)
     except DepthguardError:
         raise
     except _DAMAGE as error:
         raise DepthguardError(
-            f"cannot read {path} as a NumPy file ({first_line(error)}): copy or save it again"
+            f"cannot read {path} as an archive ({first_line(error)}): copy it again"
         ) from error
 
 
-def _is_zip(file: BufferedReader) -> bool:
-    return file.peek(2)[:2] == b"PK"
+def _within_limits(path: Path) -> Iterator[_Entry]:
+    """Each entry's size is counted before any of it is unpacked."""
+    limit = max(_MOST_GROWTH * path.stat().st_size, _ALWAYS_ALLOWED)
+    entries = _zip_entries(path) if path.suffix.lower() == ".zip" else _tar_entries(path)
+
+    total = 0
+    for count, entry in enumerate(entries, 1):
+        total += entry.size
+        if count > _MOST_ENTRIES or entry.size > MAX_BYTES or total > limit:
+            raise DepthguardError(
+                f"{path} unpacks to too much: the limits are {limit:,} bytes, {MAX_BYTES:,} in a file and "
+                f"{_MOST_ENTRIES:,} files; unpack it yourself if you trust it"
+            )
+        yield entry
 
 
-def _require_images(path: Path, names: Sequence[str]) -> None:
-    if "x" not in names:
-        raise DepthguardError(
-            f"{path} has no array 'x' (it holds: {', '.join(names)}): save it as np.savez(x=..., y=...)"
-        )
+def _zip_entries(path: Path) -> Iterator[_Entry]:
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            if member.flag_bits & _ENCRYPTED:
+                raise DepthguardError(f"{path} is encrypted: unpack it first")
+            # The other methods are unpacked without a limit.
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise DepthguardError(f"{path} is compressed by another method than deflate: unpack it first")
+
+            if not member.is_dir():
+                yield _Entry(
+                    member.filename.replace("\\", "/"), member.file_size, partial(archive.open, member)
+                )
+
+
+def _tar_entries(path: Path) -> Iterator[_Entry]:
+    with tarfile.open(path) as archive:
+        for member in archive:
+            if not member.isdir():
+                open_member = partial(archive.extractfile, member) if member.isfile() else None
+                yield _Entry(member.name.removeprefix("./"), member.size, open_member)
+
+        # The library takes a damaged header for the end of the archive.
+        assert archive.fileobj is not None
+        archive.fileobj.seek(archive.offset)
+        if any(archive.fileobj.read(tarfile.BLOCKSIZE)):
+            raise tarfile.ReadError("a header is damaged")

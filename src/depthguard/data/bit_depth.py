@@ -25,7 +25,8 @@ def scaled(values: np.ndarray, stated_bits: int, sensor_bits: int | None) -> np.
         return values.astype(np.float32) if sensor_bits else np.rint(values * 255.0).astype(np.uint8)
     if is_float or values.min(initial=0) < 0 or (bits > 16 and not sensor_bits):
         raise DepthguardError(
-            "its pixels have no fixed range; save it with 8 or 16 unsigned bits, or as floats in [0, 1]"
+            "its pixels have no fixed range, as they are negative, of over 16 bits, or floats over 1; "
+            "save it with 8 or 16 unsigned bits, or as floats in [0, 1]"
         )
 
     white = 2**bits - 1

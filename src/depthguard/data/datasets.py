@@ -6,7 +6,7 @@ import re
 import tarfile
 import zlib
 from collections.abc import Iterable
-from itertools import product
+from itertools import islice, product, takewhile
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -21,6 +21,9 @@ _SPLITS = ("test", "train")
 _MNIST = re.compile(r"(.*)images([-.])idx3-ubyte(\.gz)?", re.IGNORECASE)
 _CIFAR = re.compile(r"(data_batch_\d|test_batch|train|test)\.bin")
 _SVHN = re.compile(r"(train|test)_32x32\.mat")
+_PICKLED_CIFAR = re.compile(r"(data_batch_\d|test_batch|cifar-100-python/(train|test))$")
+_CIFAR_ENTRIES = 16  # at most, in its archive
+_CIFAR_BYTES = 2**28  # likewise, in one of them
 _TAR_SUFFIXES = (".tar.gz", ".tgz", ".tar")
 _CIFAR_IMAGE_BYTES = 3 * 32 * 32
 
@@ -63,7 +66,7 @@ def _read_all(path: Path, split: str | None) -> list[Arrays]:
 
 def _read_folder(folder: Path, split: str | None) -> list[Arrays]:
     names = [file.name for file in folder.iterdir() if _split_of(file.name)]
-    if names and any(walk(folder, Strays())):  # its image files must not go unseen
+    if names and any(walk(folder, Strays(), is_trusted=True)):  # its image files must not go unseen
         return []
 
     return [_read_file(folder / name) for name in _choose_split(names, split, folder)]
@@ -71,19 +74,22 @@ def _read_folder(folder: Path, split: str | None) -> list[Arrays]:
 
 def _read_tar(path: Path, split: str | None) -> list[Arrays]:
     contents = {}
+    names = []
     with tarfile.open(path) as archive:
-        for member in archive:
+        for member in takewhile(lambda member: member.size < _CIFAR_BYTES, islice(archive, _CIFAR_ENTRIES)):
             name = PurePosixPath(member.name).name
+            names.append(member.name)
             if member.isfile() and _CIFAR.fullmatch(name):
                 file = archive.extractfile(member)
                 assert file is not None
                 contents[name] = file.read()
 
-    if not contents:
+    if any(map(_PICKLED_CIFAR.search, names)):
         raise DepthguardError(
-            f"{path} is not the binary version of CIFAR-10 or CIFAR-100: give that (the Python version is "
-            "a pickle, which is never loaded), or unpack the images"
+            f"{path} is the Python version of CIFAR, a pickle, which is never loaded: give the binary version"
         )
+    if not contents:
+        return []
 
     return [_parse_cifar(contents[name], path / name) for name in _choose_split(contents, split, path)]
 

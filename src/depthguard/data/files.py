@@ -21,7 +21,7 @@ from PIL import Image
 from torch import Tensor
 
 from depthguard.data.decoders.dicom import open_dicom
-from depthguard.data.decoders.frames import Decoder, Size, size_of
+from depthguard.data.decoders.frames import Both, Decoder, Size, size_of
 from depthguard.data.decoders.pillow import PillowDecoder, as_frame, open_picture
 from depthguard.data.frame_pixels import render
 from depthguard.data.imageset import ImageSet
@@ -145,13 +145,33 @@ def _decoder(source: Source, preprocessing: Preprocessing) -> Iterator[Decoder]:
         file.seek(0)
         start = file.read(132)
 
-        decoder: Decoder | None = None
-        if start[128:] == b"DICM":
-            decoder = open_dicom(file)
-        elif start.startswith(_TIFF_SIGNATURES):
-            decoder = _tiff_decoder(file, preprocessing, stack)
+        if start[128:] != b"DICM":
+            yield _picture_decoder(file, start, preprocessing, stack)
+            return
 
-        yield decoder or PillowDecoder(stack.enter_context(open_picture(file)), file, preprocessing.bits)
+        # DICOM leaves its first 128 bytes free, so other programs may find a picture of their own there.
+        decoder: Decoder = open_dicom(file)
+        if _opens_as_a_picture(file):
+            decoder = Both(decoder, _picture_decoder(file, start, preprocessing, stack))
+
+        yield decoder
+
+
+def _picture_decoder(file: BinaryIO, start: bytes, preprocessing: Preprocessing, stack: ExitStack) -> Decoder:
+    decoder = _tiff_decoder(file, preprocessing, stack) if start.startswith(_TIFF_SIGNATURES) else None
+
+    return decoder or PillowDecoder(stack.enter_context(open_picture(file)), file, preprocessing.bits)
+
+
+def _opens_as_a_picture(file: BinaryIO) -> bool:
+    try:
+        open_picture(file)
+    except MemoryError:
+        raise
+    except Exception:
+        return False
+
+    return True
 
 
 def _tiff_decoder(file: BinaryIO, preprocessing: Preprocessing, stack: ExitStack) -> Decoder | None:
@@ -162,7 +182,7 @@ def _tiff_decoder(file: BinaryIO, preprocessing: Preprocessing, stack: ExitStack
     file.seek(0)
     # OME metadata may name other files, which must not be opened.
     tiff = stack.enter_context(TiffFile(file, name="image.tif", _multifile=False))
-    return choose_decoder(tiff, preprocessing.channels)
+    return choose_decoder(tiff, file, preprocessing.channels)
 
 
 def _content(file: Any) -> bytes:

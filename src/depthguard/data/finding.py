@@ -12,11 +12,11 @@ import numpy as np
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from depthguard.data import archives, datasets, folders, parquet, tables, tiny_imagenet
+from depthguard.data import archives, datasets, folders, numpy_files, parquet, tables, tiny_imagenet
 from depthguard.data.files import Encoded, is_upload
 from depthguard.data.imageset import ImageSet
 from depthguard.data.parts import Array, Part, Stack, no_images
-from depthguard.data.rows import as_image, is_picture, is_row, split_row
+from depthguard.data.rows import as_image, is_picture, is_row, label_column, split_row
 from depthguard.errors import DepthguardError
 
 _ROWS_IN_A_PART = 64  # of a Dataset that is read in order
@@ -31,12 +31,12 @@ def find(data: Any, *, streaming: bool) -> Iterable[Part]:
     if isinstance(data, str | os.PathLike):
         return _parts_at(Path(data), streaming=streaming)
     if isinstance(data, DataLoader):
-        return _loader_parts(data)
+        return _named(_loader_parts(data), data.dataset)
     if isinstance(data, IterableDataset) or _is_hugging_face(data, "IterableDataset"):
-        return _row_parts(data)
+        return _named(_row_parts(data), data)
     if isinstance(data, Dataset) or _is_hugging_face(data, "Dataset") or _are_rows(data):
         rows = _indexed(data)
-        return _row_parts(rows) if streaming else [_whole_dataset(rows)]
+        return _row_parts(rows) if streaming else _named([_whole_dataset(rows)], data)
     if isinstance(data, Mapping):
         return [in_memory(*split_row(data))]
     if _is_pair(data):
@@ -52,17 +52,29 @@ def _parts_at(path: Path, *, streaming: bool) -> Iterable[Part]:
     if parquet.is_parquet(path):
         return parquet.stream_parquet(path) if streaming else [parquet.read_parquet(path)]
 
-    return [_array_at(path, streaming=streaming) or _files_at(path, labelled=not streaming)]
+    array = _array_at(path, streaming=streaming)
+    if array is not None:
+        return [array]
+    if archives.is_archive(path):
+        return _archive_parts(path) if streaming else [archives.read_archive(path)]
+
+    return [_files_at(path, labelled=not streaming)]
+
+
+def _archive_parts(path: Path) -> Iterator[Part]:
+    images = archives.iter_images(path, folders.Strays())
+    while chunk := list(islice(images, _ROWS_IN_A_PART)):
+        yield Part(chunk)
 
 
 def _array_at(path: Path, *, streaming: bool) -> Part | None:
     """A NumPy file or a published data set. None for any other path."""
-    if path.suffix.lower() not in archives.SUFFIXES or not path.is_file():
+    if path.suffix.lower() not in numpy_files.SUFFIXES or not path.is_file():
         return datasets.read_published(path)
     if streaming:
-        return Part(archives.stream_archive(path))
+        return Part(numpy_files.stream_arrays(path))
 
-    arrays = archives.read_archive(path)
+    arrays = numpy_files.read_arrays(path)
     return Part(arrays["x"], arrays.get("y"))
 
 
@@ -170,6 +182,17 @@ def _is_hugging_face(data: Any, class_name: str) -> bool:
     """If the data is from that library, the user has imported it."""
     kind = getattr(sys.modules.get("datasets"), class_name, None)
     return isinstance(kind, type) and isinstance(data, kind)
+
+
+def _named(parts: Iterable[Part], dataset: Any) -> Iterable[Part]:
+    """A Hugging Face data set numbers its classes by its own list of names."""
+    if not (_is_hugging_face(dataset, "Dataset") or _is_hugging_face(dataset, "IterableDataset")):
+        return parts
+
+    features = dataset.features or {}
+    names = getattr(features.get(label_column(features)), "names", ())
+
+    return (replace(part, names=names) for part in parts)
 
 
 def _loader_parts(loader: DataLoader[Any]) -> Iterator[Part]:

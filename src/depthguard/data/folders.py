@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -35,11 +36,15 @@ SUFFIXES = frozenset(
 # So are files of any other name that start as a picture does. DICOM files often have no extension.
 _SIGNATURE = re.compile(
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|II[*+]\0|MM\0[*+]|RIFF....WEBP|BM....\0\0\0\0|P[1-6]\s+(#|\d+\s+\d)"
-    rb"|....ftyp(avi[fs]|he[iv][cxms]|m[is]f1)|\0\0\0\x0c(jP  |JXL )|.{128}DICM",
+    rb"|....ftyp(avi[fs]|he[iv][cxms]|m[is]f1)|\0\0\0\x0c(jP  |JXL )",
     re.DOTALL,
 )
-_HOUSEKEEPING = (".", "__MACOSX", "@eaDir")
-_INDEXES = ("thumbs.db", "dicomdir", ".ovr", ".msk")  # of other images, and they may start as those do
+SIGNATURE_BYTES = 132
+_APPLE_DOUBLE = b"\0\x05\x16\x07"  # what macOS writes as ._cat.jpg
+
+# A sender chooses a file's name, so a check passes over none for that. Fitting data is the owner's own.
+_HOUSEKEEPING = (".", "__MACOSX", "@eaDir")  # folders
+_INDEXES = (".ovr", ".msk")  # of other images, which start as those do
 
 
 @dataclass
@@ -64,13 +69,17 @@ class Strays:
 def list_folder(folder: Path, *, labelled: bool) -> Part:
     """The image files under a folder. If ``labelled``, its subfolders are classes."""
     strays = Strays()
-    paths = list(walk(folder, strays))
+    paths = list(walk(folder, strays, is_trusted=labelled))
     if strays.count:
         warn(f"{strays} in {folder}")
 
+    return Part(paths, folder_labels(paths, folder) if labelled else None)
+
+
+def folder_labels(paths: Sequence[Path], folder: Path) -> TextLabels | None:
     loose = [path for path in paths if path.parent == folder]
-    if not labelled or len(loose) == len(paths):
-        return Part(paths)
+    if len(loose) == len(paths):
+        return None
     if loose:
         raise DepthguardError(
             f"{loose[0]} is beside the class folders, so it has no label: move it into one, or away"
@@ -79,12 +88,30 @@ def list_folder(folder: Path, *, labelled: bool) -> Part:
     texts = [path.relative_to(folder).parts[0] for path in paths]
     table = folder / "labels.csv"
     hint = f" (to use the table instead, give {table})" if table.is_file() else ""
-    places = {text: f"the folder {text!r} in {folder}{hint}" for text in texts}
 
-    return Part(paths, TextLabels(texts, places))
+    return TextLabels(texts, {text: f"the folder {text!r} in {folder}{hint}" for text in texts})
 
 
-def walk(folder: Path, strays: Strays) -> Iterator[Path]:
+def common_folder(paths: Sequence[Path]) -> Path:
+    return Path(os.path.commonpath([path.parent for path in paths]))
+
+
+def is_housekeeping(relative_path: Path) -> bool:
+    in_such_a_folder = any(name.startswith(_HOUSEKEEPING) for name in relative_path.parent.parts)
+    return in_such_a_folder or relative_path.name.lower().endswith(_INDEXES)
+
+
+def is_picture(name: str, start: bytes) -> bool:
+    """By a file's name and its first ``SIGNATURE_BYTES``."""
+    name = name.lower()
+    if start[128:] == b"DICM":
+        return not name.endswith("dicomdir") or any(start[:128])
+
+    has_the_name = Path(name).suffix in SUFFIXES or name.endswith(".nii.gz")
+    return bool(_SIGNATURE.match(start)) or (has_the_name and not start.startswith(_APPLE_DOUBLE))
+
+
+def walk(folder: Path, strays: Strays, *, is_trusted: bool = False) -> Iterator[Path]:
     """The image files under a folder, sorted by name. Links are followed, and no folder is listed twice."""
     root = folder.resolve()
     visited = {root}
@@ -92,11 +119,12 @@ def walk(folder: Path, strays: Strays) -> Iterator[Path]:
     def visit(parent: Path) -> Iterator[Path]:
         for name, is_folder in _entries(parent):
             path = parent / name
-            if name.startswith(_HOUSEKEEPING) or not (is_folder or _is_picture(path)):
+            is_passed_over = is_trusted and is_housekeeping(Path(name, "file") if is_folder else Path(name))
+            if is_passed_over or not (is_folder or is_picture(name, _start_of(path))):
                 strays.add(name)
             elif not is_folder:
                 yield path
-            elif path.resolve() not in visited and not _leads_back(path, root):
+            elif path.resolve() not in visited and not _leads_back(path, root, is_trusted):
                 visited.add(path.resolve())
                 yield from visit(path)
 
@@ -112,7 +140,7 @@ def _entries(folder: Path) -> list[tuple[str, bool]]:
         raise DepthguardError(f"cannot list {folder}: {error.strerror}; check its permissions") from error
 
 
-def _leads_back(path: Path, root: Path) -> bool:
+def _leads_back(path: Path, root: Path, is_trusted: bool) -> bool:
     """Whether it is a link to above itself, or to a folder that is listed under its own name."""
     if not path.is_symlink():
         return False
@@ -123,20 +151,13 @@ def _leads_back(path: Path, root: Path) -> bool:
     if not target.is_relative_to(root):
         return False
 
-    return not any(name.startswith(_HOUSEKEEPING) for name in target.relative_to(root).parts)
+    return not (is_trusted and is_housekeeping(target.relative_to(root) / "file"))
 
 
-def _is_picture(path: Path) -> bool:
-    name = path.name.lower()
-    if path.suffix.lower() in SUFFIXES or name.endswith(".nii.gz"):
-        return True
-    if name.endswith(_INDEXES):
-        return False
+def _start_of(path: Path) -> bytes:
+    with suppress(OSError):
+        if path.is_file():  # opening a pipe would wait for ever
+            with path.open("rb") as file:
+                return file.read(SIGNATURE_BYTES)
 
-    try:
-        if not path.is_file():  # opening a pipe would wait for ever
-            return False
-        with path.open("rb") as file:
-            return bool(_SIGNATURE.match(file.read(132)))
-    except OSError:
-        return False
+    return b""

@@ -22,8 +22,11 @@ _SCIENTIFIC = re.compile(r"(\d)(?:[.,](\d+))?[eE]\+0?(\d)")
 _DECIMAL = re.compile(r"\+?(\d{1,9})(?:[.,](?:00?|0{4,}))?")
 
 
-def label(images: ImageSet, labels: Any, classifier: Classifier) -> ImageSet:
-    """The images with a part's labels, if it has any, checked against the model's classes."""
+def label(images: ImageSet, labels: Any, classifier: Classifier, names: Sequence[str] = ()) -> ImageSet:
+    """The images with a part's labels, if it has any, checked against the model's classes.
+
+    ``names`` are those of the classes that the labels number, in the data set's own order.
+    """
     n_classes = classifier.profile(images.shape).n_classes
     if labels is None:
         return images
@@ -41,6 +44,7 @@ def label(images: ImageSet, labels: Any, classifier: Classifier) -> ImageSet:
         indices = torch.tensor([index_of[text] for text in labels.texts])
     else:
         indices = _as_indices(labels, len(images), n_classes)
+        indices = _in_the_models_order(indices, names, classifier.classes or ())
 
     if (highest := int(indices.max())) >= n_classes:
         raise DepthguardError(
@@ -49,6 +53,23 @@ def label(images: ImageSet, labels: Any, classifier: Classifier) -> ImageSet:
         )
 
     return replace(images, labels=indices)
+
+
+def _in_the_models_order(indices: Tensor, names: Sequence[str], classes: Sequence[str]) -> Tensor:
+    """If no name of the data set is one of the model's, as with WordNet ids, the numbers are all there is."""
+    classes_named = _name_lookup(classes)
+    if int(indices.max()) >= len(names) or not any(map(classes_named, names)):
+        return indices
+
+    order = torch.arange(len(names))
+    is_reordered = any(found and index not in found for index, found in enumerate(map(classes_named, names)))
+    for index in indices.unique().tolist() if is_reordered else ():
+        fault = _fault(sorted(classes_named(names[index])), classes, len(classes))
+        if fault:
+            raise DepthguardError(f"the data set's class {names[index]!r} {fault}")
+        order[index] = min(classes_named(names[index]))
+
+    return order[indices]
 
 
 def _as_array(labels: Any) -> np.ndarray:

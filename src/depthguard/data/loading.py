@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from depthguard.data import archives
+from depthguard.data import numpy_files
 from depthguard.data.finding import find, in_memory
 from depthguard.data.imageset import ImageSet
 from depthguard.data.labels import label
@@ -57,13 +57,13 @@ def _parts(data: Any, *, streaming: bool) -> Iterator[Part]:
 def _labelled_sets(data: Any, classifier: Classifier) -> Iterator[ImageSet]:
     for part in _parts(data, streaming=False):
         for images in read(part, classifier):
-            yield label(images, part.labels, classifier)
+            yield label(images, part.labels, classifier, part.names)
 
 
 def unpack_attacks(data: Any) -> Any:
     """An attack's output, or the ``.npz`` file of one, as its arrays by name. Other data is left as it is."""
     if isinstance(data, str | os.PathLike) and Path(data).suffix.lower() == ".npz":
-        return archives.read_archive(Path(data))
+        return numpy_files.read_arrays(Path(data))
 
     return vars(data) if hasattr(data, "success") else data
 

@@ -1,15 +1,16 @@
 """Parquet files with a column of image files, as Hugging Face publishes data sets."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from depthguard.data.files import Encoded
 from depthguard.data.parts import Part
-from depthguard.data.rows import as_image, choose_columns
-from depthguard.data.spool import Spool
+from depthguard.data.rows import as_image, choose_columns, label_column
+from depthguard.data.spool import SpooledFiles
 from depthguard.errors import DepthguardError, first_line, import_extra
 
 SUFFIX = ".parquet"
@@ -24,14 +25,26 @@ def is_parquet(path: Path) -> bool:
 
 def read_parquet(path: Path) -> Part:
     """The images, still encoded, to be read in any order; and the labels, if there are any."""
-    images = _SpooledFiles(path)
+    images = SpooledFiles()
     labels = []
     for image, label in iter_rows(path):
         images.append(image)
         labels.append(label)
 
     is_labelled = any(label is not None for label in labels)
-    return Part(images, labels if is_labelled else None)
+    return Part(images, labels if is_labelled else None, names=_class_names(path))
+
+
+def _class_names(path: Path) -> list[str]:
+    """Hugging Face writes them into the schema."""
+    with _opened(path) as file:
+        schema = file.schema_arrow
+
+    with suppress(LookupError, TypeError, ValueError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return list(map(str, features[label_column(schema.names)]["names"]))
+
+    return []
 
 
 def stream_parquet(path: Path) -> Iterator[Part]:
@@ -51,13 +64,13 @@ def count_rows(path: Path) -> int:
 def iter_rows(path: Path) -> Iterator[tuple[Encoded | Path, Any]]:
     """Each image, and its label or None. File names are relative to the Parquet file's folder."""
     with _opened(path) as file:
-        image_column, label_column = _columns(file.schema_arrow, path)
-        wanted = [image_column] if label_column is None else [image_column, label_column]
+        image_key, label_key = _columns(file.schema_arrow, path)
+        wanted = [image_key] if label_key is None else [image_key, label_key]
 
         index = 0
         for batch in file.iter_batches(_ROWS_AT_ONCE, columns=wanted):
             for row in batch.to_pylist():
-                yield _picture(row[image_column], path, index), row.get(label_column)
+                yield _picture(row[image_key], path, index), row.get(label_key)
                 index += 1
 
 
@@ -88,17 +101,17 @@ def _opened(path: Path) -> Iterator[Any]:
 def _columns(schema: Any, path: Path) -> tuple[str, str | None]:
     holding_files = [field.name for field in schema if _holds_files(field.type)]
     try:
-        image_column, label_column = choose_columns(schema.names, holding_files)
+        image_key, label_key = choose_columns(schema.names, holding_files)
     except DepthguardError as error:
         raise DepthguardError(f"{path}: {error}") from error
 
-    kind = schema.field(image_column).type
-    if image_column not in holding_files and str(kind) not in ("string", "large_string"):
+    kind = schema.field(image_key).type
+    if image_key not in holding_files and str(kind) not in ("string", "large_string"):
         raise DepthguardError(
-            f"the column {image_column!r} of {path} holds {kind}: store image files there, or their paths"
+            f"the column {image_key!r} of {path} holds {kind}: store image files there, or their paths"
         )
 
-    return image_column, label_column
+    return image_key, label_key
 
 
 def _holds_files(kind: Any) -> bool:
@@ -112,27 +125,3 @@ def _picture(cell: Any, path: Path, index: int) -> Encoded | Path:
         return path.parent / image
 
     return Encoded(b"" if image is None else image.content, f"{path}[{index}]")
-
-
-class _SpooledFiles(Sequence[Encoded | Path]):
-    """Parquet is read a row group at a time, so the rows are copied to where each can be had alone."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._spool = Spool()
-        self._elsewhere: dict[int, Path] = {}
-
-    def __len__(self) -> int:
-        return len(self._spool)
-
-    def __getitem__(self, row: Any) -> Any:
-        if row >= len(self):
-            raise IndexError(row)
-
-        return self._elsewhere.get(row) or Encoded(self._spool[row], f"{self._path}[{row}]")
-
-    def append(self, image: Encoded | Path) -> None:
-        if isinstance(image, Path):
-            self._elsewhere[len(self)] = image
-
-        self._spool.append(image.content if isinstance(image, Encoded) else b"")

@@ -64,6 +64,7 @@ class Part:
     labels: Any = None  # class indices in any form, TextLabels, or None. A Stack has none
     # For a sequence that should not be kept: a stream's pictures may be huge, or hold files open.
     read_at_once: bool = False
+    names: Sequence[str] = ()  # of the classes that the labels number, if the data set has its own list
 
 
 def no_images() -> DepthguardError:

@@ -43,7 +43,11 @@ def choose_columns(keys: Collection[Any], holding_pictures: Sequence[Any]) -> tu
             "are splits, choose one"
         )
 
-    return named, _first_named(keys, _LABEL_KEYS)
+    return named, label_column(keys)
+
+
+def label_column(keys: Collection[Any]) -> Any:
+    return _first_named(keys, _LABEL_KEYS)
 
 
 def as_image(value: Any) -> Any:

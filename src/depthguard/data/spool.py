@@ -3,12 +3,15 @@
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from depthguard.data.files import Encoded
 from depthguard.data.imageset import ImageSet
 from depthguard.errors import DepthguardError
 from depthguard.models.preprocessing import Shape
@@ -46,6 +49,35 @@ class Spool:
             ) from error
 
         self._offsets.append(self._offsets[-1] + len(content))
+
+
+class SpooledFiles(Sequence[Encoded | Path]):
+    """Image files from inside another file, copied to where each can be had alone."""
+
+    def __init__(self) -> None:
+        self._spool = Spool()
+        self._entries: list[tuple[str, int | Path]] = []  # a name, and a place in the spool or on disk
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, row: Any) -> Any:
+        name, place = self._entries[row]
+        return place if isinstance(place, Path) else Encoded(self._spool[place], name)
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, _ in self._entries]
+
+    def append(self, image: Encoded | Path) -> None:
+        if isinstance(image, Path):
+            self._entries.append((str(image), image))
+        else:
+            self._entries.append((image.name, len(self._spool)))
+            self._spool.append(image.content)
+
+    def sort(self) -> None:
+        self._entries.sort(key=lambda entry: Path(entry[0]).parts)
 
 
 def spool_images(sets: Iterable[ImageSet]) -> ImageSet:

@@ -165,7 +165,7 @@ def prepare(classifier: Classifier, data: Any, known: Tensor, settings: RunSetti
     findings += checks.pixels(settings.rounded)
 
     if settings.out is not None:
-        settings.out.mkdir(parents=True, exist_ok=True)  # if it cannot be written, say so now
+        settings.out.mkdir(mode=0o700, parents=True, exist_ok=True)  # if it cannot be written, say so now
 
     return EvaluationSet(
         classifier=classifier,

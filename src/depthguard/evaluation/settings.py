@@ -1,15 +1,19 @@
 """The options of a run, checked before any long work."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, ValuesView
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 import numpy as np
 
 from depthguard import specs
+from depthguard.atomic import refuse_another_kind, starts_with_text
 from depthguard.errors import DepthguardError
 from depthguard.evaluation.gate import Gate
 from depthguard.evaluation.suites import SUITES
@@ -53,6 +57,9 @@ class RunSettings:
         for folder in (self.out, self.cache):
             if folder is not None and folder.exists() and not folder.is_dir():
                 raise DepthguardError(f"{folder} is a file: give a folder to write in")
+
+        if self.out is not None:
+            _refuse_other_files(self.out)
 
 
 def output_folder(out: Folder) -> Path | None:
@@ -108,3 +115,18 @@ def distinct_name(name: str, taken: Sequence[str]) -> str:
         candidate = f"{name} ({number})"
 
     return candidate
+
+
+def _refuse_other_files(out: Path) -> None:
+    refuse_another_kind(
+        out / "results.json", "depthguard's", partial(starts_with_text, text='"depthguard": ')
+    )
+    refuse_another_kind(
+        out / "report.html", "a report", partial(starts_with_text, text="<title>depthguard report")
+    )
+    refuse_another_kind(out / "scores.npz", "a report's scores", _holds_scores)
+
+
+def _holds_scores(path: Path) -> bool:
+    with ZipFile(path) as arrays:
+        return all(re.match(r"guard\d+_attack\d+_", name) for name in arrays.namelist())

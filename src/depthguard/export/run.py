@@ -61,7 +61,7 @@ def export_guard(
     content = _serialised(model)
     verify(content, parts, rate, images)
 
-    with replacing(path, private=True) as file:
+    with replacing(path, keep_access=True) as file:
         file.write(content)
 
     return len(images)

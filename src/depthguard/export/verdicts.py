@@ -33,7 +33,7 @@ class CalibrationTable:
         thresholds = calibration.thresholds(rate)
         tie_widths = TIED * score_scale(thresholds, calibration.scores)
 
-        labels = range(1 if calibration.labels is None else calibration.n_classes)
+        labels = range(1 if calibration.labels is None and not calibration.uneven else calibration.n_classes)
         functions: dict[tuple[bytes, bytes], int] = {}
         steps: list[tuple[np.ndarray, np.ndarray]] = []
         rows = np.zeros(calibration.n_classes, np.int64)

@@ -6,17 +6,22 @@ so that they treat it as they treat a calibration image, and the promise stays e
 
 The smallest group resolves no rate under one over its size. P-values under that come from all the classes
 together, so every rate that the whole calibration resolves can be used, and holds on average over classes.
+
+Without that, all classes share one threshold, except any that it would flag far too often. Such a class's
+p-values are raised to half of those within it, so it is flagged at about twice the rate at most.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 from scipy.stats import hypergeom
 
 from depthguard.numerics import conformal
 
-_SIGNIFICANCE = 0.005  # at most this share of fits find an uneven class by chance
-_UNEVEN = 3  # times the promised rate
+_UNEVEN = 2  # times the promised rate
+_SIGNIFICANCE = 0.01  # for each class and rate
+_USUAL_RATE = 0.05  # at which a small class can show what it cannot at a lower one
 
 
 @dataclass(frozen=True)
@@ -34,10 +39,15 @@ class Calibration:
     n_classes: int
     labels: np.ndarray | None = None  # the predicted class of each score; None calibrates all classes as one
     fewest: int = 1  # scores that a class needs to stand alone
+    uneven: Mapping[int, np.ndarray] = field(default_factory=dict)  # the sorted scores of such classes
 
     def p_values(self, scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """For new images with these scores and predicted classes."""
         p_values = conformal.p_values(self.scores, scores)
+        for label, own in self.uneven.items():
+            rows = (labels == label) & (scores <= own[-1])  # beyond that, the class has nothing to tell
+            p_values[rows] = np.maximum(p_values[rows], conformal.p_values(own, scores[rows]) / _UNEVEN)
+
         if self.labels is None:
             return p_values
 
@@ -54,6 +64,10 @@ class Calibration:
         """For each predicted class, the score above which the p-value is at most ``fpr``."""
         overall = conformal.threshold(self.scores, conformal.check_rate(fpr, len(self.scores)))
         thresholds = np.full(self.n_classes, overall)
+        for label, own in self.uneven.items():
+            within = conformal.threshold(own, max(_UNEVEN * fpr, 1 / (len(own) + 1)))
+            thresholds[label] = max(overall, within)
+
         if self.labels is None:
             return thresholds
 
@@ -90,17 +104,16 @@ def _pooled_classes(sizes: np.ndarray, smallest: int) -> np.ndarray:
     return pooled
 
 
-def uneven_classes(scores: np.ndarray, labels: np.ndarray, fpr: float) -> dict[int, float]:
-    """The classes that one threshold flags far more often than ``fpr``, each with its share flagged.
-
-    Each class takes Fisher's exact test against the rest, with Bonferroni's correction.
-    """
-    flagged = scores > conformal.threshold(scores, fpr)
+def uneven_classes(scores: np.ndarray, labels: np.ndarray, fpr: float) -> list[int]:
+    """The classes that one threshold flags far too often, by Fisher's exact test against the rest."""
     classes, sizes = np.unique(labels, return_counts=True)
-    alarms = np.bincount(labels, weights=flagged)[classes]
+    is_uneven = np.zeros(len(classes), bool)
 
-    by_chance = hypergeom.sf(alarms - 1, len(scores), flagged.sum(), sizes)
-    shares = alarms / sizes
-    uneven = (by_chance * len(classes) <= _SIGNIFICANCE) & (shares >= _UNEVEN * fpr)
+    for rate in {fpr, max(fpr, _USUAL_RATE)}:
+        flagged = scores > conformal.threshold(scores, rate)
+        alarms = np.bincount(labels, weights=flagged)[classes]
 
-    return dict(zip(classes[uneven].tolist(), shares[uneven].tolist(), strict=True))
+        by_chance = hypergeom.sf(alarms - 1, len(scores), flagged.sum(), sizes)
+        is_uneven |= (by_chance <= _SIGNIFICANCE) & (alarms > _UNEVEN * rate * sizes)
+
+    return classes[is_uneven].tolist()

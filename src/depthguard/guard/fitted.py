@@ -1,6 +1,6 @@
 """What a fit produces. The rest of the package works with this, and users with ``Guard``."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from torch import Tensor
@@ -82,6 +82,9 @@ class Record:
     per_class: PerClass | None = None
     witness: ModelFacts | None = None
     likeness: Tensor | None = None  # for a monitor: the sorted `grouping_levels` of clean images
+    uneven: dict[str, Tensor] = field(
+        default_factory=dict
+    )  # by index, the scores of classes flagged too often
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,7 @@ def calibration_of(record: Record) -> Calibration:
     scores = record.calibration.numpy()
     n_classes = record.model.n_classes
     if record.per_class is None:
-        return Calibration(scores, n_classes)
+        uneven = {int(label): own.numpy() for label, own in record.uneven.items()}
+        return Calibration(scores, n_classes, uneven=uneven)
 
     return Calibration(scores, n_classes, record.per_class.labels.numpy(), record.per_class.fewest)

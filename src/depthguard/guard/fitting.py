@@ -74,14 +74,12 @@ def fit_guard(
     if attacked is not None:
         ids["adversarial"] = attacked.ids.unique()
 
-    if not settings.per_class:
-        _warn_of_uneven_classes(scores, labels, settings.fpr, classifier)
-
     per_class = _per_class(labels, settings.fpr) if settings.per_class else None
+    uneven = {} if settings.per_class else _uneven(scores, labels, settings.fpr)
     likeness = _measure_likeness(images, settings.seed)
 
     record = Record(
-        settings.spec, settings.fpr, settings.seed, model, scores, ids, per_class, witness, likeness
+        settings.spec, settings.fpr, settings.seed, model, scores, ids, per_class, witness, likeness, uneven
     )
     return FittedGuard(classifier, detector, record)
 
@@ -110,6 +108,7 @@ def recalibrate(guard: FittedGuard, data: Any, fpr: float, per_class: bool) -> t
         calibration=scores,
         images=record.images | {"calibration": images.ids},
         per_class=_per_class(labels, fpr) if per_class else None,
+        uneven={} if per_class else _uneven(scores, labels, fpr),
         likeness=_measure_likeness(given, record.seed),
     )
     return replace(guard, record=renewed), labels
@@ -187,6 +186,12 @@ def _per_class(labels: Tensor, fpr: float) -> PerClass:
     return PerClass(labels, fewest=conformal.images_needed(fpr))
 
 
+def _uneven(scores: Tensor, labels: Tensor, fpr: float) -> dict[str, Tensor]:
+    return {
+        str(label): scores[labels == label] for label in uneven_classes(scores.numpy(), labels.numpy(), fpr)
+    }
+
+
 def _model_facts(classifier: Classifier, images: ImageSet) -> ModelFacts:
     accuracy = None
     if images.labels is not None:
@@ -203,20 +208,6 @@ def _warn_of_low_accuracy(model: ModelFacts) -> None:
             f"the model's accuracy on the holdout is {model.accuracy:.1%}, where chance is {chance:.1%}: "
             "check the weights, the labels, and that mean and std are applied exactly once"
         )
-
-
-def _warn_of_uneven_classes(scores: Tensor, labels: Tensor, fpr: float, classifier: Classifier) -> None:
-    shares = uneven_classes(scores.numpy(), labels.numpy(), fpr)
-    if not shares:
-        return
-
-    worst = max(shares, key=shares.__getitem__)
-    name = repr(classifier.classes[worst]) if classifier.classes else f"class {worst}"
-    others = f", and {len(shares) - 1} more classes stand out" if len(shares) > 1 else ""
-    warn(
-        f"{shares[worst]:.0%} of the clean images predicted as {name} are flagged, against "
-        f"{fpr * 100:g}% of all{others}: --per-class (per_class=True) gives each class its own threshold"
-    )
 
 
 def _measure_likeness(images: ImageSet, seed: int) -> Tensor:

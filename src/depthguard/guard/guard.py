@@ -19,7 +19,7 @@ from depthguard.guard.fitted import FittedGuard, Record
 from depthguard.guard.fitting import FitSettings, fit_guard, recalibrate
 from depthguard.guard.inspection import describe
 from depthguard.guard.matching import as_loaded, require_classifier, restore
-from depthguard.guard.renewal import warn_of_suspect_batch
+from depthguard.guard.renewal import check_batch
 from depthguard.guard.verdicts import Verdicts, join, judge, merge_readings
 from depthguard.models.classifier import Classifier
 from depthguard.numerics import conformal
@@ -108,15 +108,19 @@ class Guard:
         self._fitted = fit_guard(self.classifier, settings, holdout, reference, adversarial)
         return self
 
-    def calibrate(self, data: Any, *, fpr: float | None = None, per_class: bool | None = None) -> Self:
+    def calibrate(
+        self, data: Any, *, fpr: float | None = None, per_class: bool | None = None, force: bool = False
+    ) -> Self:
         """Renew the threshold, and keep the detector as it is. Returns the guard.
 
         It warns if the images score unlike the old calibration images, as when attacks are among them.
+        It refuses far fewer images than the guard has, and many of which the guard flags none.
 
         Args:
             data: Fresh clean images. Any that the detector learnt from are left out.
             fpr: A new false-alarm rate.
             per_class: Turns calibration within each predicted class on or off.
+            force: Takes such images all the same.
 
         Example:
             >>> guard.calibrate("last_week/", fpr=0.01).save("guard.safetensors")
@@ -125,7 +129,7 @@ class Guard:
         per_class = self.per_class if per_class is None else _switch(per_class)
 
         renewed, labels = recalibrate(fitted(self), data, fpr, per_class)
-        warn_of_suspect_batch(fitted(self), renewed, labels)
+        check_batch(fitted(self), renewed, labels, force=force)
 
         self._fitted = renewed
         self.fpr = renewed.record.fpr

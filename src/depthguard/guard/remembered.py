@@ -2,10 +2,12 @@
 
 import os
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from depthguard.errors import DepthguardError
 from depthguard.guard.fitted import ModelFacts
+from depthguard.models.checkpoints import SeveralCopies
 from depthguard.models.classifier import Classifier, Source
 from depthguard.models.description import Description, Device, Role, errors_of
 from depthguard.models.hub_resizing import Library
@@ -28,7 +30,12 @@ def load_same(
 
     source = _source(facts.source, role, guard_file, given)
     with errors_of(role):
-        classifier = build(source.name, source.weights, device, trusts_logits=not facts.outputs.probabilities)
+        built = partial(build, source.name, device=device, trusts_logits=not facts.outputs.probabilities)
+        try:
+            classifier = built(source.weights)
+        except SeveralCopies as error:  # a stored guard that names none was fitted on the raw weights
+            classifier = built(f"{source.weights}:{error.keys[0]}")
+
         classifier.preprocessing = facts.preprocessing
         classifier.outputs = facts.outputs
         classifier.classes = facts.classes

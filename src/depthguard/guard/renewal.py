@@ -12,10 +12,10 @@ import numpy as np
 from scipy.stats import hypergeom, ks_2samp
 from torch import Tensor
 
-from depthguard.errors import warn
+from depthguard.errors import DepthguardError, warn
 from depthguard.guard.fitted import FittedGuard
 
-Concern = Literal["contaminated", "shifted"]
+Concern = Literal["small", "filtered", "contaminated", "shifted"]
 
 _USUAL_RATE = 0.05
 _AT_THE_THRESHOLD = 0.01  # significance, shared between the new rate and the usual one
@@ -30,7 +30,15 @@ _LEAST_EXCESS = 1.5
 _LEAST_DISTANCE = 0.1
 _LOST_DETECTION = 0.15
 
+# A new batch needs a third of the old one's size, up to the last of these, and each that the old one reached.
+_USUAL_SIZES = (19, 99, 999)  # which resolve 5%, 1% and 0.1%
+_MISSED_FLAGS = 2  # a batch in which this many were due, and none came, may have been filtered
+
 _CONCERNS = {
+    "small": "these are far fewer images than the guard has now, so its rate would be less sure, or its "
+    "lowest rates lost",
+    "filtered": "the guard flags none of these images, as if they were only those that it had passed, which "
+    "would raise its false alarms",
     "contaminated": "too many of these images score high while the rest look as before, as if attacks or "
     "outliers were among them",
     "shifted": "these images score unlike the old calibration images throughout, as if they came from "
@@ -44,6 +52,11 @@ class Renewal:
     flagged_before: int  # of the new images, by the old threshold
     still_flagged: int  # of those, by the new one
     detection: tuple[float, float] | None  # of the detector's held-out attacks, before and after
+
+    @property
+    def spoils(self) -> bool:
+        """Whether the batch makes a worse guard even if all its images are clean."""
+        return self.concern in ("small", "filtered")
 
     @property
     def reason(self) -> str:
@@ -67,14 +80,23 @@ def assess_renewal(old: FittedGuard, new: FittedGuard, labels: Tensor) -> Renewa
         if old.record.fpr <= new.record.fpr:  # a lower rate is meant to cost detection
             lost = detection[0] - detection[1]
 
-    concern = compare_scores(old.calibration.scores, scores, new.record.fpr, lost)
+    concern: Concern | None
+    if len(scores) < _images_needed(len(old.calibration.scores)):
+        concern = "small"
+    elif not was_flagged.any() and len(scores) * old.record.fpr >= _MISSED_FLAGS:
+        concern = "filtered"
+    else:
+        concern = compare_scores(old.calibration.scores, scores, new.record.fpr, lost)
+
     return Renewal(concern, int(was_flagged.sum()), int((was_flagged & is_flagged).sum()), detection)
 
 
-def warn_of_suspect_batch(old: FittedGuard, new: FittedGuard, labels: Tensor) -> None:
+def check_batch(old: FittedGuard, new: FittedGuard, labels: Tensor, *, force: bool) -> None:
     renewal = assess_renewal(old, new, labels)
     if renewal.concern is None:
         return
+    if renewal.spoils and not force:
+        raise DepthguardError(f"{renewal.reason}: give a larger, unfiltered sample, or force=True")
 
     effect = ""
     if renewal.detection is not None:
@@ -99,6 +121,11 @@ def compare_scores(old: np.ndarray, new: np.ndarray, fpr: float, lost_detection:
     has_moved = len(body) < _BODY * len(new) / 2 or _differ(old[old <= cut], body)
 
     return "contaminated" if has_heavy_tail and not has_moved else "shifted"
+
+
+def _images_needed(n_old: int) -> int:
+    reached = [size for size in _USUAL_SIZES if size <= n_old]
+    return max([min(n_old // 3, _USUAL_SIZES[-1]), *reached])
 
 
 def _tail_p_value(old: np.ndarray, new: np.ndarray, share: float) -> float:

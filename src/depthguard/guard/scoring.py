@@ -14,7 +14,7 @@ _WORST_SCORE = torch.finfo(torch.float32).max
 
 def finite_scores(scored: Scored) -> Tensor:
     """An image that breaks the model or the detector gets the highest score."""
-    usable = scored.score.isfinite() & ~scored.logits.isnan().any(1)
+    usable = scored.score.isfinite() & scored.logits.isfinite().all(1)
     return torch.where(usable, scored.score.detach().float(), _WORST_SCORE)
 
 
@@ -37,7 +37,9 @@ def calibration_scores(detector: Detector, classifier: Classifier, images: Image
 
     broken = int((scores == _WORST_SCORE).sum())
     if broken:
-        raise DepthguardError(f"{broken} clean images score NaN: check that the model's outputs are finite")
+        raise DepthguardError(
+            f"{broken} clean images score NaN or infinity: check that the model's outputs are finite"
+        )
 
     order = scores.argsort(stable=True)
     return scores[order], labels[order]

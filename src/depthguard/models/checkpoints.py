@@ -1,7 +1,7 @@
 """Weights from a file, without running any code that the file holds."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,12 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from depthguard.errors import DepthguardError, first_line
+from depthguard.models.locations import file_and_entry
 from depthguard.models.model_files import refuse_whole_model
 
-_NESTING_KEYS = ("state_dict", "model_state_dict", "model", "net")
+_NESTING_KEYS = ("state_dict", "model_state_dict", "model", "net", "module")
+_AVERAGED = re.compile(r"(?:\w*_)?(?:ema|swa|averaged)(?:_\w*)?", re.IGNORECASE)  # such as state_dict_ema
+_AVERAGING_STEPS = "n_averaged"  # of torch's AveragedModel
 _COUNTER = "num_batches_tracked"  # batch norm's, which older checkpoints lack
 
 # What training loops save beside the weights: their options, scores, paths and times.
@@ -45,25 +48,39 @@ class _Skipped:
         pass
 
 
+class SeveralCopies(DepthguardError):
+    def __init__(self, message: str, keys: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.keys = keys  # that of the raw weights comes first
+
+
 def read_checkpoint(path: Path) -> dict[str, Tensor]:
-    """The state dict in a safetensors or torch file, however a training loop nested or prefixed it."""
+    """The state dict in a safetensors or torch file, however a training loop nested or prefixed it.
+
+    The path may end in ``:KEY``, which names an entry of the file.
+    """
+    file, entry = file_and_entry(str(path))
+    path = Path(file)
     if not path.is_file():
         raise DepthguardError(f"the weights file {path} does not exist: name it with --weights")
     refuse_whole_model(path)
 
     try:
-        state = _innermost(_load(path))
+        saved = _load(path)
     except Exception as error:
         raise DepthguardError(
             f"{path} is not a file of plain weights ({_reason(error)}): save model.state_dict()"
         ) from error
 
+    if entry and not (isinstance(saved, Mapping) and entry in saved):
+        raise DepthguardError(f"{path} has no entry {entry!r}: check the name in --weights")
+
+    state = _innermost(saved[entry] if entry else saved, path)
     if not isinstance(state, Mapping) or not any(map(torch.is_tensor, state.values())):
         raise DepthguardError(f"{path} holds no state dict: save model.state_dict()")
 
-    return {
-        _bare(key): value for key, value in state.items() if isinstance(key, str) and torch.is_tensor(value)
-    }
+    tensors = {key: value for key, value in state.items() if isinstance(key, str) and torch.is_tensor(value)}
+    return {_bare(key): value for key, value in tensors.items() if key != _AVERAGING_STEPS}
 
 
 def load_weights(model: nn.Module, state: Mapping[str, Tensor], path: Path) -> None:
@@ -107,13 +124,21 @@ def _reason(error: Exception) -> str:
     return f"loading it would run {refused[1][:80]}" if refused else first_line(error)[:80]
 
 
-def _innermost(saved: Any) -> Any:
-    if isinstance(saved, Mapping):
-        for key in _NESTING_KEYS:
-            if isinstance(saved.get(key), Mapping):
-                return _innermost(saved[key])
+def _innermost(saved: Any, path: Path) -> Any:
+    if not isinstance(saved, Mapping):
+        return saved
 
-    return saved
+    nested = [key for key in _NESTING_KEYS if isinstance(saved.get(key), Mapping)]
+    averaged = [key for key in saved if _AVERAGED.fullmatch(str(key)) and isinstance(saved[key], Mapping)]
+    copies = [*nested[:1], *(key for key in averaged if saved[key])]
+    if len(copies) > 1:
+        raise SeveralCopies(
+            f"{path} holds both raw and averaged weights ({', '.join(copies)}): name those that you deploy, "
+            f"as in --weights {path}:{copies[1]}",
+            copies,
+        )
+
+    return _innermost(saved[copies[0]], path) if copies else saved
 
 
 def _renamed(state: Mapping[str, Tensor], expected: list[str], path: Path) -> Mapping[str, Tensor]:

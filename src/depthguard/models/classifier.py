@@ -26,6 +26,8 @@ from depthguard.numerics.noise import generator
 
 __all__ = ["Classifier", "Source", "input_gradient", "no_gradients"]
 
+_MASKED_LOGIT = -1e4
+
 
 @dataclass(frozen=True)
 class Source:
@@ -297,6 +299,8 @@ class Classifier:
 
     def _run(self, x: Tensor, taps: Mapping[str, Tap]) -> tuple[Tensor, dict[str, Any]]:
         profile = self.profile(x.shape[1:])
+        if profile.runs_alone and len(x) > 1:
+            return self._run_one_by_one(x, taps)
         if x.requires_grad and isinstance(self.model, Runtime) and self.model.why_no_gradients:
             raise no_gradients(self.model.why_no_gradients)
 
@@ -325,7 +329,21 @@ class Classifier:
                 "keep it the same while it is in use"
             )
 
+        if profile.masked:  # any other infinity means that the image broke the model
+            outputs = outputs.index_fill(
+                1, torch.tensor(profile.masked, device=outputs.device), _MASKED_LOGIT
+            )
+
         return as_logits(outputs, self.outputs.probabilities), tapped
+
+    def _run_one_by_one(self, x: Tensor, taps: Mapping[str, Tap]) -> tuple[Tensor, dict[str, Any]]:
+        with self.in_use(), torch.set_grad_enabled(x.requires_grad):
+            runs = [self._run(image, dict.fromkeys(taps, torch.clone)) for image in x.split(1)]
+            tapped = {
+                name: tap(torch.cat([layers[name] for _, layers in runs])) for name, tap in taps.items()
+            }
+
+            return torch.cat([logits for logits, _ in runs]), tapped
 
     def _run_with_gradients_of(
         self, lender: "Classifier", x: Tensor, taps: Mapping[str, Tap]

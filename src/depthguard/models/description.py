@@ -5,6 +5,7 @@ leaves out comes from the model's source, or from a guard that remembers the mod
 """
 
 import copy
+import math
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -187,6 +188,8 @@ def errors_of(role: Role) -> Iterator[None]:
 def _as_declared(given: Preprocessing, model: Runtime) -> Preprocessing:
     """With what the model's input says of its images."""
     declared = replace(given, channels=model.channels or given.channels, size=given.size or model.size)
+    if model.values and declared.size and not model.values % math.prod(declared.size):
+        declared = replace(declared, channels=model.values // math.prod(declared.size))
     if not model.takes_levels:
         return declared
 

@@ -23,6 +23,7 @@ JSON_LENGTH = "Inference-Header-Content-Length"
 PAUSES = (0.25, 1.0, 4.0)  # seconds before each retry
 _USUAL_TIMEOUT = 30.0
 _PASSING_FAULTS = (408, 429, 500, 502, 503, 504)
+_BAD_REQUESTS = (400, 413, 422)
 _LARGEST_ANSWER = 2**28
 
 
@@ -119,7 +120,8 @@ class Endpoint:
     def _parsed(self, status: int, answer: bytes) -> Any:
         if status != 200:
             remedy = f"check {AUTHORIZATION}" if status in (401, 403) else "check the address and the images"
-            raise self.fault(f"refuses the request ({_refusal(status, answer)})", remedy, Refused)
+            kind = Refused if status in _BAD_REQUESTS else DepthguardError
+            raise self.fault(f"refuses the request ({_refusal(status, answer)})", remedy, kind)
 
         try:
             return json.loads(answer)

@@ -26,6 +26,7 @@ class Feed:
     channels: int | None
     height: int | None
     width: int | None
+    values: int | None = None  # of a flat image
     most_images: int | None = None  # different ones, in one run
 
     @classmethod
@@ -40,7 +41,7 @@ class Feed:
         axes = _axes(dims)
         unsaid: dict[str, int | None] = {"N": 1, "C": None if "F" in axes else 1, "H": None, "W": None}
         lengths = unsaid | dict(zip(axes, dims, strict=True))
-        return cls(dtype, axes, lengths["N"], lengths["C"], lengths["H"], lengths["W"])
+        return cls(dtype, axes, lengths["N"], lengths["C"], lengths["H"], lengths["W"], lengths.get("F"))
 
     @property
     def size(self) -> tuple[int, int] | None:
@@ -99,6 +100,12 @@ class Feed:
         return self.most_images or self.batch or n_images
 
     def _check_shape(self, x: Tensor) -> None:
+        if self.values not in (None, x[0].numel()):
+            raise DepthguardError(
+                f"the model takes {self.values} values for each image, not {_written(x.shape[1:])}: "
+                "give the images' height and width with --size (size=)"
+            )
+
         declared = (self.channels, self.height, self.width)
         if any(length not in (None, given) for length, given in zip(declared, x.shape[1:], strict=True)):
             raise DepthguardError(

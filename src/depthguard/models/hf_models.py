@@ -1,18 +1,23 @@
 """``hf:NAME``: a transformers image classifier, from Hugging Face or a folder. No remote code runs."""
 
 import json
+import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from depthguard.errors import DepthguardError, first_line, import_extra
 from depthguard.models.classifier import Classifier
 from depthguard.models.hub_resizing import HfProcessor
 from depthguard.models.outputs import multi_label
 from depthguard.models.preprocessing import Preprocessing
+
+# Plain attention has second derivatives, and keeps a config from naming a kernel to download.
+_MODEL_OPTIONS = {"trust_remote_code": False, "attn_implementation": "eager", "output_loading_info": True}
+_HEAD = re.compile(r"classifier(\.\d+)?\.weight$")
 
 
 def load_hf(name: str, *, trusts_logits: bool = False) -> Classifier:
@@ -23,23 +28,13 @@ def load_hf(name: str, *, trusts_logits: bool = False) -> Classifier:
     transformers = import_extra("transformers", "hub")
 
     with _loading(name, transformers):
-        settings, _ = transformers.PretrainedConfig.get_config_dict(name)
-    _refuse_timm(name, settings)
-    if not trusts_logits:
-        _refuse_other_tasks(name, settings)
+        head = _adapters_head(name, transformers)
 
-    with _loading(name, transformers):
-        # Plain attention has second derivatives, and keeps a config from naming a kernel to download.
-        model, report = transformers.AutoModelForImageClassification.from_pretrained(
-            name, trust_remote_code=False, attn_implementation="eager", output_loading_info=True
-        )
-        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-
-    missing = sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked"))
-    if missing:
-        raise DepthguardError(
-            f"hf:{name} has no trained weights for {missing[0]}: choose a model fine-tuned for classification"
-        )
+    if head is None:
+        model, processor = _published(name, transformers, trusts_logits)
+    else:
+        with _loading(name, transformers):
+            model, processor = _adapted(name, transformers, n_classes=len(head))
 
     channels = getattr(model.config, "num_channels", 3)
     resize = HfProcessor(json.loads(processor.to_json_string()), "L" if channels == 1 else "RGB")
@@ -61,6 +56,69 @@ def load_hf(name: str, *, trusts_logits: bool = False) -> Classifier:
     return classifier
 
 
+def _published(name: str, transformers: Any, trusts_logits: bool) -> tuple[Any, Any]:
+    """The model and its processor."""
+    with _loading(name, transformers):
+        settings, _ = transformers.PretrainedConfig.get_config_dict(name)
+    _refuse_timm(name, settings)
+    if not trusts_logits:
+        _refuse_other_tasks(name, settings)
+
+    with _loading(name, transformers):
+        model, report = transformers.AutoModelForImageClassification.from_pretrained(name, **_MODEL_OPTIONS)
+        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+
+    _require_trained(name, report["missing_keys"])
+    return model, processor
+
+
+def _adapters_head(name: str, transformers: Any) -> Tensor | None:
+    """The weights of a PEFT adapter's own head. None for any other model."""
+    if transformers.utils.find_adapter_config_file(name) is None:
+        return None
+
+    weights = import_extra("peft", "hub").load_peft_weights(name, device="cpu")
+    heads = [value for key, value in weights.items() if _HEAD.search(key) and value.ndim == 2]
+
+    return heads[-1] if heads else None
+
+
+def _adapted(name: str, transformers: Any, n_classes: int) -> tuple[Any, Any]:
+    """The base model with the adapter merged in. Class names come only from a config beside the adapter."""
+    peft = import_extra("peft", "hub")
+    base = peft.PeftConfig.from_pretrained(name).base_model_name_or_path
+
+    def has(file: str) -> bool:
+        return transformers.utils.has_file(name, file)
+
+    settings = transformers.PretrainedConfig.get_config_dict(name)[0] if has("config.json") else {}
+    names = settings.get("id2label") or {}
+    if len(names) != n_classes:
+        names = {index: f"LABEL_{index}" for index in range(n_classes)}
+
+    model, report = transformers.AutoModelForImageClassification.from_pretrained(
+        base,
+        id2label={int(index): label for index, label in names.items()},
+        num_labels=n_classes,
+        ignore_mismatched_sizes=True,
+        **_MODEL_OPTIONS,
+    )
+    _require_trained(base, [key for key in report["missing_keys"] if "classifier" not in key])
+
+    home = name if has("preprocessor_config.json") else base
+    processor = transformers.AutoImageProcessor.from_pretrained(home, trust_remote_code=False)
+
+    return peft.PeftModel.from_pretrained(model, name).merge_and_unload(), processor
+
+
+def _require_trained(name: str, missing_keys: Iterable[str]) -> None:
+    missing = sorted(key for key in missing_keys if not key.endswith("num_batches_tracked"))
+    if missing:
+        raise DepthguardError(
+            f"hf:{name} has no trained weights for {missing[0]}: choose a model fine-tuned for classification"
+        )
+
+
 def turns_to_bgr(model: nn.Module) -> bool:
     """Whether ``load_hf`` has already made this model reverse its channels."""
     return _to_bgr in model._forward_pre_hooks.values()
@@ -72,6 +130,8 @@ def _loading(name: str, transformers: Any) -> Iterator[None]:
     try:
         with _quiet(transformers.logging):
             yield
+    except DepthguardError:
+        raise
     except Exception as error:
         raise DepthguardError(
             f"cannot load hf:{name} ({first_line(error)[:160]}): give an image classifier that needs no code "

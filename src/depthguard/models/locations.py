@@ -43,6 +43,13 @@ def local_file(source: str | None) -> Path | None:
     return Path(code).expanduser() if code.endswith(".py") else None
 
 
+def file_and_entry(weights: str) -> tuple[str, str | None]:
+    """``last.pt:state_dict_ema`` names one entry of a checkpoint."""
+    found = re.fullmatch(r"(.+\.\w+):([A-Za-z_]\w*)", weights)
+
+    return (found[1], found[2]) if found else (weights, None)
+
+
 def anchored(file: Path) -> Path:
     """The full path. A link keeps its own name, which tells the file's format."""
     return file.parent.resolve() / file.name
@@ -58,7 +65,11 @@ def moved(source: Source, guard_file: Path) -> Source:
     elif kind_of(name) == "onnx":
         name = _place(name, guard_file)
 
-    return Source(name, source.weights and _place(source.weights, guard_file))
+    if source.weights is None:
+        return Source(name)
+
+    file, _ = file_and_entry(source.weights)
+    return Source(name, source.weights.replace(file, _place(file, guard_file), 1))
 
 
 def _place(remembered: str, guard_file: Path) -> str:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from depthguard.errors import DepthguardError, first_line, import_extra
+from depthguard.models.classifier import Classifier
 
 _EXPORTED_ENTRIES = {"archive_format", "serialized_exported_program.json"}
 
@@ -21,7 +22,7 @@ def import_runtime() -> ModuleType:
     return import_extra("onnxruntime", "onnx")
 
 
-def load_onnx(path: Path) -> nn.Module:
+def load_onnx(path: Path) -> Classifier:
     _require_file(path)
 
     import_runtime()
@@ -29,7 +30,8 @@ def load_onnx(path: Path) -> nn.Module:
     from depthguard.models.onnx.graph import read_graph
     from depthguard.models.onnx.model import OnnxModel
 
-    return OnnxModel(read_graph(path))
+    graph = read_graph(path)
+    return Classifier(OnnxModel(graph), classes=graph.classes)
 
 
 def files_behind(path: Path) -> set[Path]:

@@ -1,5 +1,6 @@
 """Finding the logits in whatever a model returns."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -54,13 +55,17 @@ def find_candidates(returned: Any, n_images: int, name: str | None = None) -> di
 
     tensors = dict(_named_tensors(part, path))
     candidates = {}
+    with_spare_axes = {}  # such as N×1×1×k
     for key, tensor in tensors.items():
         # A model that ends in squeeze() drops the batch axis of a single image.
         is_squeezed = n_images == 1 and tensor.ndim < 2
         has_rows = tensor.shape[:1] == (n_images,) or is_squeezed
-        if has_rows and sum(length > 1 for length in tensor.shape[1:]) <= 1:
+        if has_rows and math.prod(tensor.shape[2:]) == 1:
             candidates[key] = tensor.reshape(n_images, -1).float()
+        elif has_rows and math.prod(tensor.shape[1:-1]) == 1:
+            with_spare_axes[key] = tensor.reshape(n_images, -1).float()
 
+    candidates = candidates or with_spare_axes
     if not candidates:
         shapes = [f"shape {tuple(tensor.shape)}" for tensor in tensors.values()]
         found = shapes[0] if shapes else "no float tensor"

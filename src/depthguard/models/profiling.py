@@ -21,6 +21,7 @@ from depthguard.numerics.noise import generator
 Forward = Callable[..., Any]
 
 _SMALLEST_BATCH = 4
+_ROUNDING = 1e-4  # of the largest logit
 _SQUASHING = ("Softmax", "Sigmoid")
 
 
@@ -34,6 +35,8 @@ class Profile:
     batch_size: int
     output: str | None  # the name of the logits, if the model returns other tensors like them
     chosen: str  # the name of the logits, even if they have no rival
+    runs_alone: bool  # each image is run by itself, since its answer would depend on the rest of its batch
+    masked: tuple[int, ...]  # the classes whose logit is always −∞
 
     @cached_property
     def last_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -71,6 +74,8 @@ def measure_profile(
         batch_size=_batch_size(layers, x),
         output=chosen if len(candidates) > 1 else outputs.name,
         chosen=chosen,
+        runs_alone=_depends_on_batch(chosen_output, x, candidates[chosen]),
+        masked=tuple(candidates[chosen].isneginf().all(0).nonzero()[:, 0].tolist()),
     )
 
 
@@ -84,6 +89,29 @@ def _first_run(forward: Forward, x: Tensor) -> Any:
             f"the model fails on images of shape {'×'.join(map(str, x.shape[1:]))} ({first_line(error)}): "
             "check their channel count and size"
         ) from error
+
+
+def _depends_on_batch(forward: Callable[[Tensor], Tensor], x: Tensor, outputs: Tensor) -> bool:
+    """As under batch norm without running statistics. One sender could then change another's verdict."""
+    others = x.clone()
+    others[1], others[2] = 1, x[2] / 4
+    tolerance = _ROUNDING * float(outputs.nan_to_num(0, 0, 0).abs().max())
+
+    def changes(images: Tensor) -> bool:
+        return not torch.allclose(forward(images)[[0, 3]], outputs[[0, 3]], 0, tolerance, equal_nan=True)
+
+    if not changes(others) or changes(x):  # the second is a model that is random
+        return False
+
+    try:
+        forward(x[:1])
+    except Exception as error:
+        raise DepthguardError(
+            f"the model's answer depends on its batch, and it cannot take one image "
+            f"({first_line(error)[:120]}): give its batch norm running statistics"
+        ) from error
+
+    return True
 
 
 def _quickest_format(forward: Forward, x: Tensor) -> torch.memory_format:

@@ -54,7 +54,7 @@ class Client:
             return _arrays(answer["outputs"], BytesIO(raw), self._outputs)
 
     def infer_batch(self, images: np.ndarray) -> dict[str, np.ndarray]:
-        """A gateway may hide the server's limit on a batch. So one that is refused is sent again in halves."""
+        """A gateway may hide the server's limit on a batch. So a refused one is sent again in halves."""
         most = min(self._most_images or len(images), len(images))
         try:
             runs = [self.infer(images[start : start + most]) for start in range(0, len(images), most)]
@@ -112,6 +112,7 @@ class RemoteModel(Runtime):
         self.is_coarse = is_coarse
         self.channels = feed.channels
         self.size = feed.size
+        self.values = feed.values
 
     def read(self, x: Tensor, layers: Collection[str]) -> tuple[Any, dict[str, Tensor]]:
         feed = self.feed

@@ -18,6 +18,7 @@ class Runtime(nn.Module):
     is_coarse = False  # it computes in 16 bits or fewer
     channels: int | None = None  # what it says of its input, if anything
     size: tuple[int, int] | None = None
+    values: int | None = None  # in each image, if it takes them flat
     why_no_gradients: str | None = "it runs outside torch"
 
     def __init__(self) -> None:

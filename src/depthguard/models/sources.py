@@ -61,7 +61,7 @@ def _from_back_end(source: str, state: Mapping[str, Tensor] | None, trusts_logit
     if kind == "hf":
         return load_hf(name, trusts_logits=trusts_logits)
     if kind == "onnx":
-        return Classifier(load_onnx(Path(source)))
+        return load_onnx(Path(source))
     if kind == "file":
         return Classifier(load_torchscript(Path(source)))
     if kind == "address":

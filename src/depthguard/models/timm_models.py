@@ -1,7 +1,7 @@
 """``timm:NAME``: a model from timm's collection, a Hugging Face repository in its format, or a folder."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +26,9 @@ def load_timm(name: str, state: Mapping[str, Tensor] | None) -> Classifier:
         ) from error
 
     published_classes = model.num_classes
-    head = None if state is None else state.get(f"{model.pretrained_cfg.get('classifier')}.weight")
-    if head is not None and len(head) != published_classes:
-        model.reset_classifier(len(head))
+    n_classes = _classes_in(state or {}, model.pretrained_cfg.get("classifier"))
+    if n_classes not in (None, published_classes):
+        model = timm.create_model(_location(name), num_classes=n_classes)
     if not model.num_classes:
         raise DepthguardError(f"timm:{name} has no classification head: choose a fine-tuned model")
 
@@ -45,6 +45,14 @@ def load_timm(name: str, state: Mapping[str, Tensor] | None) -> Classifier:
     classifier.preprocessing = preprocessing
 
     return classifier
+
+
+def _classes_in(state: Mapping[str, Tensor], heads: str | Sequence[str] | None) -> int | None:
+    """A distilled model has two heads. The names may stand behind a prefix, such as Lightning's."""
+    head = heads if isinstance(heads, str | None) else heads[0]
+    found = [key for key in state if f".{key}".endswith(f".{head}.weight")]
+
+    return len(state[min(found, key=len)]) if found else None
 
 
 def _location(name: str) -> str:

@@ -153,7 +153,7 @@ class History:
         return self._clients.marks.keys()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        with replacing(path, private=True) as draft:
+        with replacing(path) as draft:
             draft.write(self.to_bytes())
 
     @classmethod

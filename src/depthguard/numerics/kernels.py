@@ -1,12 +1,13 @@
 """The inner loop of halfspace-mass depth on the CPU, compiled by numba."""
 
-import numba
 import numpy as np
+
+from depthguard.numerics.compiling import compiled
 
 _BLOCK = 2048
 
 
-@numba.njit(nogil=True, fastmath={"reassoc"}, cache=True)
+@compiled(fastmath={"reassoc"})
 def sum_steps(projected: np.ndarray, cuts: np.ndarray, steps: np.ndarray) -> np.ndarray:
     """out[n, c] = Σₖ steps[c, k] where projected[n, k] ≥ cuts[c, k].
 

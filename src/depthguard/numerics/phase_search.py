@@ -9,6 +9,7 @@ import numba
 import numpy as np
 from numba.extending import intrinsic
 
+from depthguard.numerics.compiling import compiled
 from depthguard.numerics.phases import (
     CENTRE_PHASES,
     CENTRE_SIDE,
@@ -46,7 +47,7 @@ _WEIGHTS /= _WEIGHTS.sum()
 _TURNS = np.exp(2j * np.pi * np.arange(SIDE) / SIDE)
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled()
 def scan(
     table: np.ndarray, owners: np.ndarray, first: int, queries: np.ndarray, query_owners: np.ndarray
 ) -> np.ndarray:
@@ -98,7 +99,7 @@ def best_matches(
     return columns, similarities(query[views], np.ascontiguousarray(table.T[columns]))
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled()
 def similarities(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """For each pair of rows, the phase correlation at the best shift, as far as their centres bear it out."""
     result = np.empty(len(first), np.float32)
@@ -117,7 +118,7 @@ def similarities(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return result
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled()
 def _peak(first: np.ndarray, second: np.ndarray) -> tuple[float, int, int]:
     """The height and place of the peak of the inverse Fourier transform of the differences in phase."""
     real = np.zeros((SIDE // 2, SIDE), np.float32)
@@ -148,7 +149,7 @@ def _peak(first: np.ndarray, second: np.ndarray) -> tuple[float, int, int]:
     return surface[row, column], (row + half) % SIDE - half, (column + half) % SIDE - half
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled()
 def _centre_correlation(first: np.ndarray, second: np.ndarray, dy: int, dx: int) -> float:
     total = 0.0
     for k in range(FREQUENCIES):
@@ -158,7 +159,7 @@ def _centre_correlation(first: np.ndarray, second: np.ndarray, dy: int, dx: int)
     return total
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled()
 def _weighted_difference(first: np.ndarray, second: np.ndarray, part: int, k: int) -> complex:
     word = part + k // 32
     quarters = (_quadrant(first[word], k % 32) - _quadrant(second[word], k % 32)) % 4
@@ -166,14 +167,14 @@ def _weighted_difference(first: np.ndarray, second: np.ndarray, part: int, k: in
     return _WEIGHTS[k] * _TURNS[quarters * (SIDE // 4)]
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled()
 def _quadrant(word: np.uint64, place: int) -> np.int64:
     """Of one of the word's 32 phases, anticlockwise. Its two bits are a Gray code."""
     bits = np.int64(word >> np.uint64(2 * place)) & 3
     return bits ^ (bits >> 1)
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled()
 def _scan_favoured(table: np.ndarray, query: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """As ``scan``, by the magnitudes of each view."""
     lanes = np.full((2, _LANES), _EXCLUDED)

@@ -3,19 +3,23 @@
 import base64
 import io
 import json
+import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from depthguard.data.archives import is_archive, iter_images
 from depthguard.data.arrays import to_uint8
+from depthguard.data.files import read_readings
 from depthguard.data.finding import open_stack
+from depthguard.data.folders import Strays
 from depthguard.data.reading import read_one
 from depthguard.errors import DepthguardError
 from depthguard.models.preprocessing import Preprocessing
@@ -53,6 +57,7 @@ def scanned_thumbnails(scan: Path, entries: Sequence[Placed]) -> dict[str, str]:
     """By the input's name, for those that can still be read."""
     thumbnails = {}
     rows_by_array: defaultdict[str, set[int]] = defaultdict(set)
+    names_by_archive: defaultdict[str, set[str]] = defaultdict(set)
 
     for entry in entries:
         name = entry.input or ""
@@ -61,15 +66,34 @@ def scanned_thumbnails(scan: Path, entries: Sequence[Placed]) -> dict[str, str]:
             rows_by_array[in_array[1]].add(int(in_array[2]))
             continue
 
+        archive = next((path for path in Path(name).parents if is_archive(_located(str(path), scan))), None)
+        if archive is not None:
+            names_by_archive[str(archive)].add(name)
+            continue
+
         with suppress(ValueError, OSError):
-            thumbnails[name] = _thumbnail(read_one(_located(name, scan), Preprocessing()))
+            thumbnails[name] = _sheet(read_readings(_located(name, scan), Preprocessing()))
 
     for name, rows in rows_by_array.items():
         with suppress(ValueError, OSError):
             for row, pixels in _rows(_located(name, scan), rows):
                 thumbnails[f"{name}[{row}]"] = _thumbnail(read_one(pixels, Preprocessing()))
 
+    for name, wanted in names_by_archive.items():
+        with suppress(ValueError, OSError):
+            thumbnails |= _archived_thumbnails(name, _located(name, scan), wanted)
+
     return thumbnails
+
+
+def _archived_thumbnails(name: str, archive: Path, wanted: set[str]) -> dict[str, str]:
+    """An archive may hold several files of one name."""
+    files = defaultdict(list)
+    for image in iter_images(archive, Strays()):
+        if (as_scanned := name + image.name.removeprefix(str(archive))) in wanted:
+            files[as_scanned].append(read_readings(image, Preprocessing()))
+
+    return {as_scanned: _sheet(chain(*readings)) for as_scanned, readings in files.items()}
 
 
 def _located(name: str, scan: Path) -> Path:
@@ -88,12 +112,29 @@ def _rows(path: Path, wanted: set[int]) -> Iterator[tuple[int, np.ndarray]]:
 
 
 def _thumbnail(image: Tensor) -> str:
+    return _sheet([image])
+
+
+def _sheet(readings: Iterable[Tensor]) -> str:
+    """All of them, side by side: a scan's row does not say which one was flagged."""
+    pictures = [_small_picture(reading) for reading in readings]
+    columns = math.ceil(math.sqrt(len(pictures)))
+    width, height = np.max([picture.size for picture in pictures], 0).tolist()
+
+    sheet = Image.new(pictures[0].mode, (columns * width, math.ceil(len(pictures) / columns) * height))
+    for index, picture in enumerate(pictures):
+        sheet.paste(picture, (index % columns * width, index // columns * height))
+
+    file = io.BytesIO()
+    sheet.save(file, "PNG")
+
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+
+
+def _small_picture(image: Tensor) -> Image.Image:
     pixels = to_uint8(image[None])[0]
     picture = Image.fromarray(pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0])
     # Averaging would wipe out a perturbation.
     picture.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE), Image.Resampling.NEAREST)
 
-    file = io.BytesIO()
-    picture.save(file, "PNG")
-
-    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    return picture

@@ -13,9 +13,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from depthguard.atomic import replacing
+from depthguard.atomic import private, replacing
 from depthguard.errors import DepthguardError, import_extra
 from depthguard.guard.rows import Cells, kind_of
+
+FIRST_COLUMNS = ["input", "label", "score", "p_value", "flagged", "error"]
 
 _ARROW_TYPES = {str: "string", int: "int64", float: "float64", bool: "bool"}
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # as a spreadsheet would see it
@@ -52,13 +54,21 @@ def output_format(path: Path | None) -> Format:
 def could_be_a_scan(path: Path) -> bool:
     """Whether a file starts as a scan's output does, in any format and however early it was cut."""
     with path.open("rb") as file:
-        start = file.read(12)
+        start = file.read(4096)
 
-    for opening in (b"input,label,", b'{"input"', b"PAR1"):
-        if start.startswith(opening) or opening.startswith(start):
-            return True
+    if start.startswith(b"PAR1"):
+        return (
+            import_extra("pyarrow.parquet", "parquet").read_schema(path).names[: len(FIRST_COLUMNS)]
+            == FIRST_COLUMNS
+        )
+    if start.startswith(b'{"input": '):
+        return (
+            b"\n" not in start
+            or list(json.loads(start.splitlines()[0]))[: len(FIRST_COLUMNS)] == FIRST_COLUMNS
+        )
 
-    return False
+    header = ",".join(FIRST_COLUMNS).encode()
+    return start.startswith(header) or header.startswith(start) or b'{"input": '.startswith(start)
 
 
 class _Text(Format):
@@ -74,7 +84,7 @@ class _Text(Format):
                 file.truncate()
                 self._append(file, "", records)
         else:
-            with path.open("wb") as new_file:
+            with open(path, "wb", opener=private) as new_file:
                 self._append(new_file, self._header(columns), records)
 
     def read(self, path: Path, columns: Sequence[str]) -> Iterator[tuple[Cells, int]]:

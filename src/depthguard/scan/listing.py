@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from depthguard.data import parquet
+from depthguard.data import archives, parquet
 from depthguard.data.arrays import check_layout
 from depthguard.data.files import Encoded
 from depthguard.data.finding import iter_files, open_stack
@@ -84,6 +84,9 @@ def list_inputs(
 
 def _list_path(path: Path, preprocessing: Preprocessing, strays: Strays) -> _Listing:
     listing = _list_rows(path, preprocessing)
+    if listing is None and archives.is_archive(path):
+        count = sum(1 for _ in archives.iter_images(path, strays))
+        listing = _Listing(count, partial(_archive_items, path, version_of(path)))
     if listing is None:
         count = sum(1 for _ in iter_files(path, strays))
         listing = _Listing(count, partial(_file_items, path))
@@ -127,6 +130,11 @@ def _parquet_images(path: Path) -> Iterator[Encoded | Path]:
 def _file_items(path: Path) -> Iterator[Item]:
     for file in iter_files(path, Strays()):
         yield Item(_printable(file), file.absolute(), version=version_of(file))
+
+
+def _archive_items(path: Path, version: int) -> Iterator[Item]:
+    for image in archives.iter_images(path, Strays()):
+        yield Item(_printable(image.name), path.absolute(), image, version=version)
 
 
 def _row_items(

@@ -3,7 +3,7 @@
 import csv
 import errno
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from depthguard.errors import DepthguardError, first_line, warn
 from depthguard.guard.guard import Guard
 from depthguard.guard.rows import SIGNAL
-from depthguard.scan.formats import could_be_a_scan, output_format
+from depthguard.scan.formats import FIRST_COLUMNS, output_format
 from depthguard.scan.scoring import Scanned, signal_names
 from depthguard.scan.stamps import beside
 
@@ -33,7 +33,7 @@ class Layout:
 
     @property
     def columns(self) -> list[str]:
-        columns = ["input", "label", "score", "p_value", "flagged", "error"]
+        columns = [*FIRST_COLUMNS]
         if self.names:
             columns.append("class_name")
         if self.signals:
@@ -69,20 +69,6 @@ def choose_layout(
         warn(f"{guard.detector} has only one signal, its score, so --explain adds nothing")
 
     return Layout(names, signals, monitor, client_column)
-
-
-def protect_inputs(out: Path, inputs: Sequence[Path], other_files: Sequence[Path | None]) -> None:
-    """Refuse to write over an input, under any name, or over a table that lives among the images."""
-    if not out.is_file():
-        return
-
-    for path in (*inputs, *other_files):
-        if path is not None and path.exists() and out.samefile(path):
-            raise DepthguardError(f"--out {out} is also an input: choose another name")
-
-    is_among_inputs = any(out.resolve().is_relative_to(path.resolve()) for path in inputs)
-    if not could_be_a_scan(out) and is_among_inputs:
-        raise DepthguardError(f"--out {out} is among the inputs and no scan wrote it: choose another name")
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from depthguard.atomic import private
 from depthguard.numerics.noise import derive_key
 
 _STAMP_BYTES = 8
@@ -54,7 +55,7 @@ def writing_stamps(out: Path | None, n_earlier: int) -> Iterator[Callable[[bytes
     with ExitStack() as stack:
         if path is not None:
             with suppress(OSError):
-                file = stack.enter_context(path.open("ab", buffering=0))
+                file = stack.enter_context(open(path, "ab", buffering=0, opener=private))
                 file.truncate(n_earlier * _STAMP_BYTES)
 
         yield write

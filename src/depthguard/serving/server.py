@@ -25,7 +25,8 @@ def listen(host: str, port: int, *, loopback_only: bool) -> socket.socket:
         *_, address = socket.getaddrinfo(host.strip("[]") or None, port, family, flags=socket.AI_PASSIVE)[0]
         if loopback_only and not ipaddress.ip_address(address[0]).is_loopback:
             raise DepthguardError(
-                f"anyone who can reach {host} could query the guard: set {TOKEN_VARIABLE}, or give --allow-anyone"
+                f"anyone who can reach {host} could query the guard: "
+                f"set {TOKEN_VARIABLE}, or give --allow-anyone"
             )
         listener = socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import secrets
 import tempfile
 import threading
@@ -17,6 +16,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from depthguard.atomic import private
 from depthguard.errors import DepthguardError, first_line
 from depthguard.guard.rows import Cells
 from depthguard.serving import log_files
@@ -144,7 +144,7 @@ class VerdictLog:
 
         # Opened each time, since an operator may move or remove the file.
         self._make_folders()
-        with open(self._segment, "ab", buffering=0, opener=_private) as file:
+        with open(self._segment, "ab", buffering=0, opener=private) as file:
             end = file.tell()
             try:
                 if file.write(text) != len(text):
@@ -169,7 +169,7 @@ class VerdictLog:
 
         draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}.part")
         try:
-            with open(draft, "xb", opener=_private) as file:
+            with open(draft, "xb", opener=private) as file:
                 file.write(content)
             draft.replace(path)
         finally:
@@ -196,10 +196,6 @@ class VerdictLog:
         if time.monotonic() - self._complained_at > _COMPLAINT_SECONDS:
             self._complained_at = time.monotonic()
             _log.error("cannot write to the log in %s (%s): answers go on", self._folder, first_line(error))
-
-
-def _private(name: str, flags: int) -> int:
-    return os.open(name, flags, 0o600)
 
 
 def _encoded(image: np.ndarray, may_be_png: bool) -> tuple[str, bytes]:

@@ -6,18 +6,12 @@ from itertools import repeat
 from typing import Any, BinaryIO
 
 from depthguard.data.decoders.frames import Frame, Raster, Size
-from depthguard.data.decoders.pillow import is_picture
-from depthguard.errors import DepthguardError, import_extra
+from depthguard.errors import DepthguardError, first_line, import_extra
 
 _META_GROUP = 2
 
 
 def open_dicom(file: BinaryIO) -> "DicomDecoder":
-    # The first 128 bytes are free, so one file can give Pillow one image and pydicom another.
-    file.seek(0)
-    if is_picture(file.read(16)):
-        raise DepthguardError("it is both DICOM and another format, which may differ; save it as one of them")
-
     pydicom = import_extra("pydicom", "dicom")
 
     # pydicom would inflate such a file whole, before its size is known.
@@ -52,10 +46,23 @@ class DicomDecoder:
         if not pixels.get_decoder(syntax).is_available:
             raise DepthguardError(f"pydicom has no plug-in for {syntax.name}; install pylibjpeg[all]")
 
-        for values in pixels.iter_pixels(self.dataset):
+        for values in self._decoded(pixels):
             if photometric == "PALETTE COLOR":
                 colours = pixels.apply_color_lut(values, self.dataset)[..., :3]
                 yield Raster.of(colours, 8 * colours.itemsize)
             else:
                 bits = self.dataset.get("BitsStored", 8 * values.itemsize)
                 yield Raster.of(values, bits, white_is_zero=photometric == "MONOCHROME1")
+
+    def _decoded(self, pixels: Any) -> Iterator[Any]:
+        try:
+            yield from pixels.iter_pixels(self.dataset)
+        except (RuntimeError, ValueError) as error:
+            syntax = self.dataset.file_meta.TransferSyntaxUID
+            if not syntax.is_compressed:
+                raise
+
+            raise DepthguardError(
+                f"pydicom's plug-ins cannot decode this {syntax.name} of {self.dataset.BitsStored} bits "
+                f"({first_line(error).rstrip(':')[:80]}); install pylibjpeg[all], or save it uncompressed"
+            ) from error

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Protocol
 
 import numpy as np
@@ -74,3 +75,17 @@ class Decoder(Protocol):
 
     def frames(self) -> Iterator[Frame]:
         """The caller may change a frame, and is done with it before it asks for the next."""
+
+
+@dataclass(frozen=True)
+class Both:
+    """One file in two formats."""
+
+    first: Decoder
+    second: Decoder
+
+    def sizes(self) -> Iterator[Size]:
+        return chain(self.first.sizes(), self.second.sizes())
+
+    def frames(self) -> Iterator[Frame]:
+        return chain(self.first.frames(), self.second.frames())

@@ -1,6 +1,7 @@
 """Ordinary pictures, through Pillow. HEIC is a Pillow plug-in."""
 
 import re
+import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -51,11 +52,6 @@ def open_picture(file: BinaryIO) -> Image.Image:
         return import_extra("pillow_heif", "heic").HeifImageFile(file, "")
 
     raise DepthguardError("it is not an image in a known format; use JPEG, PNG, BMP, TIFF, WebP or GIF")
-
-
-def is_picture(signature: bytes) -> bool:
-    """Whether a file that starts with these 16 bytes would be opened."""
-    return any(_factories(signature)) or bool(_HEIC.match(signature))
 
 
 def _factories(signature: bytes) -> Iterator[Callable[..., Image.Image]]:
@@ -113,7 +109,7 @@ class PillowDecoder:
         is_colour_jpeg = self.picture.format == "MPO" and self.picture.mode != "L"
         yield
 
-        for index in range(getattr(self.picture, "n_frames", 1)):
+        for index in self._frames_present():
             if index == first:
                 continue
             self.picture.seek(index)
@@ -123,6 +119,21 @@ class PillowDecoder:
                 yield
 
         self.picture.seek(first)
+
+    def _frames_present(self) -> Iterator[int]:
+        """Editors drop a JPEG's further pictures, and keep the header that lists them."""
+        listed = range(getattr(self.picture, "n_frames", 1))
+        if self.picture.format != "MPO":
+            yield from listed
+            return
+
+        spare = open_picture(self.file)  # a seek that fails leaves a picture unusable
+        for index in listed:
+            try:
+                spare.seek(index)
+            except (ValueError, SyntaxError, OSError, IndexError, struct.error):
+                continue
+            yield index
 
     def _refuse_slow_encoding(self) -> None:
         is_slow = any(tile[0] in _SLOW_CODECS for tile in getattr(self.picture, "tile", ()))

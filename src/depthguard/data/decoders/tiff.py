@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile
 
 from depthguard.data.decoders.frames import Frame, Raster, Size, turned, upright
+from depthguard.data.decoders.pillow import open_picture
 from depthguard.errors import DepthguardError
 
 _PLAIN_VALUES = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB)
@@ -24,16 +25,24 @@ _COMPRESSIONS = (
     COMPRESSION.ZSTD,
     COMPRESSION.LZMA,
 )
+_PILLOWS_COMPRESSIONS = (
+    *_COMPRESSIONS,
+    *(COMPRESSION.JPEG, COMPRESSION.OJPEG),
+    *(COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4),
+)
 _MOST_PAGES = 4096
 _MOST_GUESSED_BANDS = 16
 _BYTES_IN_A_PIXEL = 4  # of Pillow's, for which the limit on pixels was set
 
 
-def choose_decoder(tiff: TiffFile, channels: int | None) -> "Pages | StackedBands | None":
+def choose_decoder(tiff: TiffFile, file: BinaryIO, channels: int | None) -> "Pages | StackedBands | None":
     """None if Pillow reads the file rightly for a model with this many channels."""
     pages: list[Any] = list(islice(tiff.pages, _MOST_PAGES + 1))
     if len(pages) > _MOST_PAGES:
         raise DepthguardError(f"it has over {_MOST_PAGES:,} pages; split it")
+
+    if not pages:
+        raise ValueError("it has no pages")
 
     if len(pages) > 1:
         axis = _axis_of_stacked_bands(tiff, channels)
@@ -42,7 +51,7 @@ def choose_decoder(tiff: TiffFile, channels: int | None) -> "Pages | StackedBand
 
     images = [page for page in pages if page.photometric != PHOTOMETRIC.MASK]
     has_masks = 0 < len(images) < len(pages)  # Pillow cannot step over one
-    if has_masks or any(_needs_tifffile(page, channels) for page in images):
+    if has_masks or any(_needs_tifffile(page, channels) for page in images) or not _suits_pillow(file, pages):
         return Pages(images)
 
     return None
@@ -118,6 +127,20 @@ def _needs_tifffile(page: Any, channels: int | None) -> bool:
     return is_deep or has_other_bands or channels not in (None, 1, 3)
 
 
+def _suits_pillow(file: BinaryIO, pages: list[Any]) -> bool:
+    if any(page.compression not in _PILLOWS_COMPRESSIONS or page.imagedepth > 1 for page in pages):
+        return False
+
+    try:
+        picture = open_picture(file)
+        for index in range(1, len(pages)):
+            picture.seek(index)
+    except (SyntaxError, TypeError):  # it does not know their layout
+        return False
+
+    return True
+
+
 def _size(page: Any, n_pages: int) -> Size:
     """A tile is decoded whole, even if it is larger than the image."""
     width = max(page.imagewidth, page.tilewidth)
@@ -129,9 +152,20 @@ def _size(page: Any, n_pages: int) -> Size:
 
 def _require_readable(page: Any) -> None:
     if page.compression not in _COMPRESSIONS:
-        raise DepthguardError("its compression is not read at this depth or band count; use LZW or deflate")
-    if page.photometric not in _PLAIN_VALUES or page.imagedepth != 1 or page.bitspersample < 8:
-        raise DepthguardError("it is a volume, or mixes pages of different kinds; save each page as a file")
+        feature = f"the compression {getattr(page.compression, 'name', page.compression)}"
+    elif page.photometric not in _PLAIN_VALUES:
+        feature = f"the colours {getattr(page.photometric, 'name', page.photometric)}"
+    elif page.imagedepth != 1:
+        feature = "a volume in one page"
+    elif page.bitspersample < 8:
+        feature = "so few bits"
+    else:
+        return
+
+    raise DepthguardError(
+        f"TIFF with {feature} is not supported in {page.samplesperpixel} band(s) of "
+        f"{page.bitspersample} bits; save it as grey or RGB pages, with LZW or deflate"
+    )
 
 
 def _raster(values: np.ndarray, page: Any) -> Raster:

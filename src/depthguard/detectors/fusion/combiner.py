@@ -144,7 +144,7 @@ def _support_column(evidence: Evidence) -> int | None:
 def shapley_values(
     function: Callable[[Tensor], Tensor], rows: Tensor, usual: Tensor, widths: Sequence[int]
 ) -> Tensor:
-    """Exact. groups × N, summing to function(rows) − function(usual). An absent group has its ``usual`` values."""
+    """groups × N, summing to function(rows) − function(usual). An absent group has its ``usual`` values."""
     count = len(widths)
     group_of = torch.arange(count).repeat_interleave(torch.tensor(widths)).to(rows.device)
 

@@ -28,7 +28,9 @@ def _guard_1_to_2(guard: Config, tensors: dict[str, Tensor]) -> None:
 
 
 def _guard_2_to_3(guard: Config, tensors: dict[str, Tensor]) -> None:
-    """Version 2 had one way to resize, a central window."""
+    """Version 2 had one way to resize, a central window, and no class had a raised threshold."""
+    guard["uneven"] = {}
+
     for model in filter(None, (guard["model"], guard["witness"])):
         preprocessing = model["preprocessing"]
         preprocessing["resize"] = {

@@ -71,7 +71,9 @@ _FUSION = keys("signals", "trained_on", "left_out", "families", "edits", "held_o
 
 SCHEMA: dict[type, StoredKeys] = {
     # The record
-    Record: keys("spec", "fpr", "seed", "model", "calibration", "images", "per_class", "witness", "likeness"),
+    Record: keys(
+        "spec", "fpr", "seed", "model", "calibration", "images", "per_class", "witness", "likeness", "uneven"
+    ),
     PerClass: keys("labels", "fewest"),
     ModelFacts: keys(
         "fingerprint",

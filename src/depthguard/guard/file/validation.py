@@ -37,6 +37,11 @@ def check_record(record: Record) -> None:
             is_list and ((levels >= 0) & (levels <= 1)).all(), "guard/likeness is not a list from 0 to 1"
         )
 
+    for label, own in record.uneven.items():
+        is_a_class = label.isdecimal() and len(label) < 10 and int(label) < record.model.n_classes
+        is_sorted = _is_vector(own, torch.float32) and len(own) > 0 and (own[:-1] <= own[1:]).all()
+        _require(is_a_class and is_sorted and torch.isin(own, scores).all(), "guard/uneven is not valid")
+
     if record.per_class is not None:
         labels = record.per_class.labels
         one_each = _is_vector(labels, torch.int64) and len(labels) == len(scores)

@@ -1,8 +1,10 @@
 """An ONNX file, read: its input, its outputs, its identity, and the nodes that a tensor needs."""
 
+import ast
 import hashlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
@@ -15,10 +17,11 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto,
 
 from depthguard.errors import DepthguardError, first_line
 from depthguard.models.feeding import Feed
-from depthguard.models.onnx.heads import is_one_number, peel_head
+from depthguard.models.onnx.heads import is_one_number, peel_head, take_off_zip_maps
 
 EXPORT_FORMAT = "depthguard-export"  # in the metadata of a file that `depthguard export` wrote
 
+_CLASS_KEYS = ("names", "classes", "class_names", "labels", "id2label")  # in the metadata
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 _COARSE = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _LARGEST = 2**31 - 2**24  # bytes in a protobuf message, less some room for the nodes
@@ -32,6 +35,7 @@ class Graph:
     outputs: dict[str, str | None]
     has_softmax: bool  # or another last step that was taken off
     digest: bytes
+    classes: list[str] | None  # if the file names them
 
     @cached_property
     def feed(self) -> Feed:
@@ -124,8 +128,21 @@ class Graph:
 
 
 def read_graph(path: Path) -> Graph:
-    proto = _read_proto(path)
-    if any((entry.key, entry.value) == ("format", EXPORT_FORMAT) for entry in proto.metadata_props):
+    try:
+        graph = _read_graph(path)
+        _ = graph.feed, graph.tensors, graph.is_coarse, graph.opset
+        graph.giving([tensor for tensor in graph.outputs.values() if tensor])
+    except (DepthguardError, MemoryError):
+        raise
+    except Exception as error:  # a damaged file can still be valid protobuf
+        raise DepthguardError(f"{path} is damaged ({first_line(error)[:120]}): export it again") from error
+
+    return graph
+
+
+def _read_graph(path: Path) -> Graph:
+    proto = read_proto(path)
+    if is_export(proto):
         raise DepthguardError(
             f"{path} is an exported guard, which runs in ONNX Runtime by itself: give the original model"
         )
@@ -139,18 +156,23 @@ def read_graph(path: Path) -> Graph:
         proto = onnx.inliner.inline_local_functions(proto)
 
     image = _image_input(proto.graph, path)
+    classes = take_off_zip_maps(proto.graph) or _names_in_metadata(proto)
     outputs, has_softmax = _outputs(proto.graph)
     if not any(outputs.values()):
         raise DepthguardError(f"{path} has no float output: export it so that it gives its scores")
 
-    return Graph(proto, image, outputs, has_softmax, digest.digest())
+    return Graph(proto, image, outputs, has_softmax, digest.digest(), classes)
+
+
+def is_export(proto: ModelProto) -> bool:
+    return any((entry.key, entry.value) == ("format", EXPORT_FORMAT) for entry in proto.metadata_props)
 
 
 def external_files(path: Path) -> set[Path]:
     """Those that hold the model's weights."""
-    entries = [entry for tensor in _read_proto(path).graph.initializer for entry in tensor.external_data]
+    entries = [entry for tensor in read_proto(path).graph.initializer for entry in tensor.external_data]
 
-    return {path.parent / entry.value for entry in entries if entry.key == "location"}
+    return {path.parent / str(entry.value) for entry in entries if entry.key == "location"}
 
 
 def inputs_of(node: NodeProto) -> Iterator[str]:
@@ -162,7 +184,7 @@ def inputs_of(node: NodeProto) -> Iterator[str]:
             yield from inputs_of(inner)
 
 
-def _read_proto(path: Path) -> ModelProto:
+def read_proto(path: Path) -> ModelProto:
     """Without its external weights."""
     try:
         proto = onnx.load(path, format="protobuf", load_external_data=False)
@@ -226,6 +248,23 @@ def _image_input(graph: GraphProto, path: Path) -> ValueInfoProto:
         raise DepthguardError(f"{path} takes the inputs [{names}]: export it with one tensor, the images")
 
     return inputs[0]
+
+
+def _names_in_metadata(proto: ModelProto) -> list[str] | None:
+    """A list, or a dict by index, as JSON or Python writes it. It must fit an output."""
+    lengths = {dim.dim_value for output in proto.graph.output for dim in output.type.tensor_type.shape.dim}
+    lengths -= {0, 1}
+
+    for entry in proto.metadata_props:
+        with suppress(ValueError, SyntaxError, LookupError, TypeError, RecursionError):
+            names = ast.literal_eval(entry.value) if entry.key in _CLASS_KEYS else None
+            if isinstance(names, dict):
+                by_index = {int(index): name for index, name in names.items()}
+                names = [by_index[index] for index in range(len(names))]
+            if isinstance(names, list) and len(names) in lengths:
+                return list(map(str, names))
+
+    return None
 
 
 def _outputs(graph: GraphProto) -> tuple[dict[str, str | None], bool]:

@@ -1,6 +1,6 @@
-"""Taking a final softmax off an output. A probability that rounds to 0 or 1 has lost its margin."""
+"""Taking a final softmax or ZipMap off an output. A probability that rounds to 0 or 1 has lost its margin."""
 
-from onnx import GraphProto, NodeProto, ValueInfoProto, helper
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 _RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 _RETYPING = ("Identity", "Cast", "QuantizeLinear", "DequantizeLinear")
@@ -15,7 +15,7 @@ def peel_head(graph: GraphProto, output: ValueInfoProto) -> str | None:
     """
     makers = {tensor: node for node in graph.node for tensor in node.output}
     dims = [dim.dim_value for dim in output.type.tensor_type.shape.dim]
-    if any(length > 1 for length in dims[2:]):  # a map, such as one of attention
+    if sum(length > 1 for length in dims[1:]) > 1:  # a map, such as one of attention
         return None
 
     reshapes = []
@@ -40,10 +40,28 @@ def peel_head(graph: GraphProto, output: ValueInfoProto) -> str | None:
     return logits
 
 
+def take_off_zip_maps(graph: GraphProto) -> list[str] | None:
+    """Make each output of dicts a tensor again. Gives the dicts' keys, if they are names."""
+    zip_maps = {node.output[0]: node for node in graph.node if node.op_type == "ZipMap"}
+
+    names = None
+    for output in graph.output:
+        node = zip_maps.get(output.name)
+        if node is not None:
+            (keys,) = node.attribute
+            names = [name.decode() for name in keys.strings] or names
+            shape = [None, len(keys.strings or keys.ints)]
+
+            node.CopyFrom(helper.make_node("Identity", node.input, node.output))
+            output.CopyFrom(helper.make_tensor_value_info(output.name, TensorProto.FLOAT, shape))
+
+    return names
+
+
 def is_one_number(output: ValueInfoProto) -> bool:
     """For each image."""
     dims = [dim.dim_value for dim in output.type.tensor_type.shape.dim]
-    return len(dims) == 1 or dims[1:2] == [1]
+    return len(dims) > 0 and all(length == 1 for length in dims[1:])
 
 
 def _append(graph: GraphProto, pattern: NodeProto, source: str, result: str) -> str:

@@ -34,6 +34,7 @@ class OnnxModel(Runtime):
         self.is_coarse = graph.is_coarse
         self.channels = graph.feed.channels
         self.size = graph.feed.size
+        self.values = graph.feed.values
         self.register_buffer("digest", torch.tensor(list(graph.digest), dtype=torch.uint8))  # its fingerprint
 
         # What trial runs have shown, for each shape of image.

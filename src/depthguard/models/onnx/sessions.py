@@ -32,7 +32,14 @@ class Sessions:
 
     def run_once(self, images: Tensor, tensors: Sequence[str]) -> dict[str, Tensor]:
         names = tuple(dict.fromkeys(tensors))
-        arrays = self._session(names).run(names, {self._graph.input.name: images.numpy()})
+        session = self._session(names)
+        try:
+            arrays = session.run(names, {self._graph.input.name: images.numpy()})
+        except Exception as error:
+            raise DepthguardError(
+                f"the model fails on an input of shape {'×'.join(map(str, images.shape))} "
+                f"({first_line(error)[:300]}): check the images' channel count and size, or export it again"
+            ) from error
 
         return {name: torch.from_numpy(array) for name, array in zip(names, arrays, strict=True)}
 
@@ -56,7 +63,9 @@ class Sessions:
 
         model = self._graph.giving(tensors).SerializeToString()
         try:
-            return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+            return onnxruntime.InferenceSession(
+                model, options, providers=["CPUExecutionProvider"], enable_fallback=0
+            )
         except Exception as error:
             raise DepthguardError(
                 f"ONNX Runtime cannot load the model ({first_line(error)[:300]}): "

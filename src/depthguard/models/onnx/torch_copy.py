@@ -11,7 +11,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from depthguard.models.feeding import Feed
-from depthguard.models.onnx import arithmetic, quantised, shaping, windows
+from depthguard.models.onnx import arithmetic, fused, quantised, shaping, windows
 from depthguard.models.onnx.graph import Graph, inputs_of
 from depthguard.models.runtime import Runtime
 
@@ -33,8 +33,7 @@ class Step:
 
     @classmethod
     def of(cls, node: NodeProto, opset: int) -> Self:
-        if node.domain not in _DOMAINS or node.op_type not in (*OPERATORS, "If"):
-            raise NotImplementedError(f"the operator {node.op_type} is not supported")
+        function = _function(node, opset)
 
         options = {}
         for attribute in node.attribute:
@@ -42,10 +41,6 @@ class Step:
 
         if node.op_type == "Split":
             options.setdefault("num_outputs", len(node.output))
-
-        function = _branch if node.op_type == "If" else OPERATORS[node.op_type]
-        if opset < 13:
-            function = arithmetic.BEFORE_OPSET_13.get(node.op_type, function)
 
         return cls(node, partial(function, **options), tuple(node.input), tuple(node.output))
 
@@ -136,6 +131,21 @@ class TorchCopy(Runtime):
             for name, tensor in self.graph.outputs.items()
         }
         return returned, {name: values[tensor] for name, tensor in tapped.items()}
+
+
+def _function(node: NodeProto, opset: int) -> Callable[..., Any]:
+    operators = OPERATORS | {"If": _branch}
+    if opset < 13:
+        operators |= arithmetic.BEFORE_OPSET_13
+    if opset < 11:
+        operators |= windows.BEFORE_OPSET_11
+    if node.domain == "com.microsoft":
+        operators |= fused.OPERATORS
+
+    if node.domain not in _DOMAINS or node.op_type not in operators:
+        raise NotImplementedError(f"the operator {node.op_type} is not supported")
+
+    return operators[node.op_type]
 
 
 def _branch(condition: Tensor, values: Values, *, then_branch: Program, else_branch: Program) -> list[Tensor]:

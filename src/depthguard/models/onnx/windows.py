@@ -152,6 +152,16 @@ def resize(
     return x
 
 
+def early_resize(x: Tensor, scales: Tensor | Sequence[float], *, mode: str = "nearest") -> Tensor:
+    """Upsample, and the Resize of opset 10, which have no options for where the pixels lie."""
+    for axis, scale in enumerate(torch.as_tensor(scales).split(1)):
+        rounding = "floor" if scale >= 1 else "ceil"
+        options: dict[str, Any] = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
+        x = resize(x, None, scale, axes=[axis], mode=mode, **options)
+
+    return x
+
+
 def _centres(old: int, new: int, scale: float, mode: str) -> Tensor:
     """Where each new pixel lies among the old ones."""
     pixels = torch.arange(new, dtype=torch.float32)
@@ -199,3 +209,5 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "MaxPool": max_pool,
     "Resize": resize,
 }
+
+BEFORE_OPSET_11: dict[str, Callable[..., Any]] = {"Resize": early_resize, "Upsample": early_resize}

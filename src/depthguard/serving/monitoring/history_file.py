@@ -46,7 +46,7 @@ class HistoryFile:
         entry = self._journal / f"{secrets.token_hex(8)}.safetensors"
         self._known.add(entry)
 
-        with replacing(entry, private=True) as file:
+        with replacing(entry) as file:
             file.write(content)
 
     def unread_marks(self) -> set[Path]:
@@ -58,7 +58,7 @@ class HistoryFile:
 
     def save(self, content: bytes) -> None:
         """``content`` holds all the marks that were read."""
-        with replacing(self.path, private=True) as file:
+        with replacing(self.path) as file:
             file.write(content)
 
         for entry in list(self._known):
