@@ -68,8 +68,8 @@ $(TIMM_VENV)/ready: pyproject.toml constraints.txt | $(TIMM_VENV)/bin/pip
 		torch==2.14.1 torchvision==0.29.1 timm pytest hypothesis --editable .
 	@touch $@
 
-$(MLSERVER_VENV)/ready: | $(MLSERVER_VENV)/bin/pip
-	$(MLSERVER_VENV)/bin/python $(INSTALL) mlserver==1.7.0 setuptools
+$(MLSERVER_VENV)/ready: tests/models/mlserver.txt | $(MLSERVER_VENV)/bin/pip
+	$(MLSERVER_VENV)/bin/python $(INSTALL) --no-deps --requirement $<
 	@touch $@
 
 # Each package that pyproject.toml names is at its lower bound, and what those need is at its newest.
