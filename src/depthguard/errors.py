@@ -17,6 +17,9 @@ class DepthguardError(ValueError):
         ...     print(f"not checked: {error}")
     """
 
+    def __str__(self) -> str:
+        return " ".join(super().__str__().splitlines())  # names from a user's file may hold line breaks
+
 
 class DepthguardWarning(UserWarning):
     """The work went on, but its result may not mean what the caller expects.

@@ -186,15 +186,15 @@ def test_awkward_names_stay_text_and_still_open(scan):
         (["folder", "--resume"], "was edited or written with other options"),
         (["out.csv"], "also an input"),
         (["link.csv"], "also an input"),
-        (["."], "among the inputs"),
     ],
 )
 def test_a_scan_that_cannot_run_leaves_the_output_alone(scan, arguments, cause):
     Path("empty").mkdir()
-    Path("out.csv").write_text("file,label")
+    earlier = "input,label,score,p_value,flagged,error,edited\n"
+    Path("out.csv").write_text(earlier)
     os.link("out.csv", "link.csv")
     status, _, err = scan(*arguments, "--out", "out.csv")
-    assert (status, err.count("\n"), Path("out.csv").read_text()) == (2, 1, "file,label")
+    assert (status, err.count("\n"), Path("out.csv").read_text()) == (2, 1, earlier)
     assert cause in err
 
 

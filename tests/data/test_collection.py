@@ -23,7 +23,10 @@ def contents(images):
 
 
 def test_a_flat_folder_is_sorted_and_strays_are_counted(tmp_path, small):
-    put(tmp_path, "b.PNG", "a é.png", "c.JPEG", "._a.png", "Thumbs.db", ".DS_Store", "__MACOSX/a.png")
+    put(tmp_path, "b.PNG", "a é.png", "c.JPEG", "__MACOSX/a.png")
+    for name in ("._a.png", "Thumbs.db", ".DS_Store"):
+        (tmp_path / name).write_bytes(b"\0\x05\x16\x07" + bytes(200))
+
     with pytest.warns(DepthguardWarning, match="4 stray files"):
         assert contents(open_images(tmp_path, small())) == ([1, 0, 2], None)
 
@@ -86,7 +89,7 @@ def test_mixed_sizes(tmp_path, small):
         TABLE.replace("é", "e\u0301"),
         TABLE.replace(",2", ",2.0").replace(",0", ",ZERO"),
         "sep=;\n" + TABLE.replace(",", ";"),
-        'Photos; "March", by file\nFile,labels.xlsx\n\n' + TABLE,
+        'Photos; "March", by file\nExported,labels.xlsx\n\n' + TABLE,
         ',note,"Label","file"\n0,"a, b\nc",2,images/b é.PNG\n1,,0,images/a.png\n',
     ],
 )
@@ -104,7 +107,7 @@ def test_tables_as_people_save_them(tmp_path, small, text):
         (TABLE.encode("cp1252"), "not UTF-8"),
         (b"PK\x03\x04\x14\0", "is a spreadsheet"),
         (b"", "no header"),
-        (b"images/a.png,0\n", "no header"),
+        (b"shirt,0\n", "no header"),
         (b"file,label\n", "no images"),
         (b"file,label,label\nimages/a.png,0,1\n", "two columns"),
         (b"title\nfile,label\n\nimages/z.png,0\n", "line 4: .*z.png does not exist"),

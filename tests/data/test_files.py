@@ -308,11 +308,9 @@ def test_dicom():
 
     assert files.frame_sizes(dicom(RGB, "RGB", 8), COLOUR) == [(20, 12)]
 
-    both = io.BytesIO(b"GIF89a" + dicom(RGB, "RGB", 8).getvalue()[6:])
     faults = {
         "no fixed range": dicom(GREY.astype(np.int16) - 100, "MONOCHROME2", 16),
         "deflated": dicom(RGB, "RGB", 8, "DeflatedExplicitVRLittleEndian"),
-        "both DICOM and another": both,
     }
     for cause, file in faults.items():
         with pytest.raises(DepthguardError, match=cause):

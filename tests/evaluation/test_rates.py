@@ -139,7 +139,7 @@ def test_other_rates_can_be_chosen(guard, unseen):
 
 
 def test_the_lowest_resolved_rate_stands_in_for_the_headline(lenet, digits, unseen):
-    small = dg.Guard(lenet, "softmax").fit(digits[0][:100]).calibrate(digits[0][100:160])
+    small = dg.Guard(lenet, "softmax").fit(digits[0][:100]).calibrate(digits[0][100:160], force=True)
     figures = dg.evaluate(small, unseen, attacks="fgsm:eps=0.25", fpr=0.02, **BARE)["guards"]["softmax"]
     assert figures["headline"]["fpr"] == 0.02
     assert (

@@ -321,7 +321,7 @@ def test_no_input_is_overwritten(cli, images, tmp_path, monkeypatch):
         before = Path(name).read_bytes()
         status, _, error = cli("export", "guard.onnx", "--out", name)
 
-        assert status == 2 and f"--out {name}" in error
+        assert status == 2 and name in error and "choose another" in error
         assert Path(name).read_bytes() == before
 
 

@@ -237,7 +237,7 @@ def test_calibrating_again_moves_the_threshold_and_keeps_the_scores(
     assert 0.05 < guard.check(faint[700:]).flagged.mean() < 0.15
     assert np.array_equal(guard.check(fresh).score, verdicts.score)
     with pytest.warns(dg.DepthguardWarning, match="375 of these images fitted the detector"):
-        guard.calibrate(digits[0][:700])
+        guard.calibrate(digits[0][:700], force=True)
     with pytest.raises(dg.DepthguardError, match="needs 99 and there are 50"):
         guard.calibrate(faint[:50], fpr=0.01)
     assert (guard.fpr, guard.describe()["images"]["calibration"]) == (0.1, 325)

@@ -144,7 +144,8 @@ def test_it_survives_a_save_and_can_be_turned_off_and_on(guard, classifier, tmp_
     assert loaded.per_class and own_guard(loaded).per_class and loaded.describe() == guard.describe()
     assert np.array_equal(loaded.check(x).p_value, guard.check(x).p_value)
 
-    assert len(set(loaded.calibrate(x, per_class=False).thresholds)) == 1
+    assert len(set(loaded.thresholds[:RARE])) == 2
+    assert len(set(loaded.calibrate(x, per_class=False, force=True).thresholds[:RARE])) == 1
     assert loaded.describe()["per_class"] is None
     assert RARE in loaded.calibrate(x, per_class=True).describe()["per_class"]["pooled"]
 

@@ -8,7 +8,7 @@ import depthguard as dg
 from depthguard.detectors.baselines.softmax import Softmax
 from depthguard.guard.fitting import recalibrate
 from depthguard.guard.guard import fitted, guard_of
-from depthguard.guard.renewal import assess_renewal, compare_scores, warn_of_suspect_batch
+from depthguard.guard.renewal import assess_renewal, check_batch, compare_scores
 
 
 def concerns(draw_new, n_old=300, fpr=0.05, trials=40):
@@ -67,4 +67,4 @@ def test_detection_is_that_of_the_two_guards_on_the_attacks(lenet, digits):
     assert renewal.concern == "contaminated" and caught[1] < caught[0] / 2
     assert renewal.detection == pytest.approx(caught, abs=0.04)
     with pytest.warns(dg.DepthguardWarning, match="attacks.*detection goes from"):
-        warn_of_suspect_batch(old, new, labels)
+        check_batch(old, new, labels, force=False)

@@ -87,7 +87,7 @@ def test_too_few_scenes_get_a_guard_and_a_warning(lenet, digits):
         guard = dg.Guard(lenet, "softmax").fit(frames_of(digits[0][:20], 15)[0])
 
     with pytest.warns(dg.DepthguardWarning, match="one image of each group"):
-        guard.calibrate(frames_of(digits[0][100:150], 4)[0])
+        guard.calibrate(frames_of(digits[0][100:150], 4)[0], force=True)
     assert 47 <= len(fitted(guard).record.calibration) <= 50
 
 

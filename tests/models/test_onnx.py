@@ -429,7 +429,7 @@ def test_bad_files_get_one_line(lenet_file, lenet_weights, net, x, tmp_path):
         "gone": "does not exist",
         "empty": "not an ONNX model",
         "cut": "not an ONNX model",
-        "table": "not that of images",
+        "table": "takes 5 values for each image",
         "labels": "no float output",
         "two": r"inputs \[x, mask\]",
         "custom": "ONNX Runtime cannot load.*Unheard",

@@ -30,7 +30,6 @@ def review(
 
     page = out / "index.html"
     refuse_another_kind(page, "a review", partial(starts_with_text, text="<title>depthguard review"))
-    out.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     summary = write_review(source, page, most=most, since=since, fpr=fpr)
 

@@ -59,6 +59,7 @@ def measure_profile(
         return find_candidates(forward(images), len(images), outputs.name)[chosen]
 
     check_kind(chosen_output, x, candidates[chosen], outputs.probabilities)
+    runs_alone = _depends_on_batch(chosen_output, x, candidates[chosen])
 
     if isinstance(model, Runtime):
         layers = model.layers(x, chosen)
@@ -74,7 +75,7 @@ def measure_profile(
         batch_size=_batch_size(layers, x),
         output=chosen if len(candidates) > 1 else outputs.name,
         chosen=chosen,
-        runs_alone=_depends_on_batch(chosen_output, x, candidates[chosen]),
+        runs_alone=runs_alone,
         masked=tuple(candidates[chosen].isneginf().all(0).nonzero()[:, 0].tolist()),
     )
 

@@ -46,6 +46,8 @@ def write_review(source: Path, page: Path, *, most: int, since: str | None, fpr:
     if not summary.total.images:
         raise DepthguardError(f"{source} holds no verdicts" + (f" since {since}" if since else ""))
 
+    page.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+
     periods = summary.timeline.periods()
     if not is_log:
         periods = {row: replace(count, promised=promise * count.images) for row, count in periods.items()}
