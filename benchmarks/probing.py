@@ -24,7 +24,15 @@ from depthguard.monitor.basis import Basis
 WITHIN = 50  # queries
 PUBLISHED_EPS = whole_levels(0.05)
 PARTS = ("plain", "adaptive", "published")
-ATTACKS = ("square:oars", "nes:oars", "hopskipjump:oars", "square:disguise", "nes:disguise", "nes:spread")
+ATTACKS = (
+    "square:oars",
+    "nes:oars",
+    "hopskipjump:oars",
+    "square:disguise",
+    "nes:disguise",
+    "nes:spread",
+    "nes:scatter",
+)
 
 
 @dataclass(frozen=True)
@@ -86,7 +94,7 @@ def adaptive(source: Source, attack: str, name: str, images: int, queries: int) 
     if monitor is not None:
         watch = new_watch(monitor, Basis.of(scene.guard))
         watch(scene.honest, scene.honest_p_values, [None] * len(scene.honest))
-    if monitor is not None and tactic != "oars":
+    if monitor is not None and tactic in ("disguise", "spread"):
         disguises = rehearsed(source, monitor, images)
 
     query_attack = QueryAttack(search, tactic, scene.eps, queries, defence.id_lasts)

@@ -114,7 +114,14 @@ def caught_by_family(
 
 
 def fit_and_test(
-    service: str, holdout: int, clean: int, images: int, successes: int, device: torch.device, out: Path
+    service: str,
+    witness: str | None,
+    holdout: int,
+    clean: int,
+    images: int,
+    successes: int,
+    device: torch.device,
+    out: Path,
 ) -> dict[str, Any]:
     classifier = dg.load_classifier(f"hf:{find('clothing/resnet18')}", device=device, **SERVICES[service][0])
 
@@ -124,9 +131,11 @@ def fit_and_test(
     start = time.monotonic()
     log = Log()
     with reporting_to(log):
-        guard = dg.Guard(classifier, fpr=0.01).fit(first("holdout", holdout), first("train", holdout))
+        guard = dg.Guard(classifier, fpr=0.01, witness=witness)
+        guard.fit(first("holdout", holdout), first("train", holdout), cache=out / "cache")
     seconds = time.monotonic() - start
-    guard.save(out / f"uploads/{service}.safetensors")
+    name = f"{service}-witness" if witness else service
+    guard.save(out / f"uploads/{name}.safetensors")
 
     test = first("test", clean)
     is_reported = service == "crop"
@@ -135,7 +144,7 @@ def fit_and_test(
         test,
         max_attacked=images,
         adaptive=is_reported,
-        out=out / f"uploads/{service}" if is_reported else None,
+        out=out / f"uploads/{name}" if is_reported else None,
         cache=out / "cache",
     )
 
@@ -153,6 +162,7 @@ def fit_and_test(
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--service", action="append", choices=SERVICES, help="may be repeated (all)")
+    parser.add_argument("--witness", metavar="SOURCE", help="such as hf:facebook/dinov2-small")
     common.add_sizes(
         parser,
         holdout=common.Size(1400, 130, "photographs that fit and calibrate, and as many for the reference"),
@@ -164,7 +174,9 @@ def main() -> None:
 
     services = options.service or list(SERVICES)
     sizes = (options.holdout, options.clean, options.images, options.successes)
-    cases = [(service, *sizes, torch.device(options.device), options.out) for service in services]
+    cases = [
+        (service, options.witness, *sizes, torch.device(options.device), options.out) for service in services
+    ]
     runs = common.measure(fit_and_test, cases, options.out / "uploads", options.jobs)
 
     def row(name: str, cell: Callable[[dict[str, Any]], object]) -> list[object]:

@@ -60,7 +60,11 @@ class Setup:
         if self.witness is None:
             return bench
 
-        witness = load_model(self.data, self.device, self.witness)
+        witness = (
+            dg.load_classifier(self.witness, device=self.device)
+            if ":" in self.witness
+            else load_model(self.data, self.device, self.witness)
+        )
 
         return replace(bench, classifier=bench.classifier.with_witness(witness))
 
@@ -79,7 +83,9 @@ def setup_parser(description: str | None, **sizes: Size) -> argparse.ArgumentPar
     """The options that ``setup`` reads. ``sizes`` adds to them, or replaces some."""
     options = parser(description)
     options.add_argument("--data", choices=MODELS, default="cifar10")
-    options.add_argument("--witness", metavar="FILE", help="weights in the data folder, or in runs/DATA")
+    options.add_argument(
+        "--witness", metavar="FILE", help="hf:NAME, or weights in the data folder or runs/DATA"
+    )
     add_sizes(options, **(SIZES | sizes))
 
     return options

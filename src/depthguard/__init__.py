@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from depthguard.monitor.monitor import Monitor
     from depthguard.numerics.depth import HalfspaceMassDepth
     from depthguard.serving.deployment import ray_deployment
+    from depthguard.serving.logged_guard import LoggedGuard
     from depthguard.testing import check_detector
 
 __version__ = "0.1.0"
@@ -36,6 +37,7 @@ __all__ = [
     "FitContext",
     "Guard",
     "HalfspaceMassDepth",
+    "LoggedGuard",
     "Monitor",
     "Problem",
     "Scored",
@@ -59,6 +61,7 @@ _HOMES = {
     "FitContext": "detectors.base",
     "Guard": "guard.guard",
     "HalfspaceMassDepth": "numerics.depth",
+    "LoggedGuard": "serving.logged_guard",
     "Monitor": "monitor.monitor",
     "Problem": "attacks.problem",
     "Scored": "detectors.base",

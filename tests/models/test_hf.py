@@ -101,8 +101,14 @@ def test_code_in_a_model_folder_is_not_run(folder, tmp_path):
 def test_a_backbone_is_not_given_a_random_head(folder, tmp_path):
     transformers.AutoModelForImageClassification.from_pretrained(folder).vit.save_pretrained(tmp_path)
     shutil.copy(folder / "preprocessor_config.json", tmp_path)
-    with pytest.raises(dg.DepthguardError, match="no trained weights for classifier"):
-        dg.load_classifier(f"hf:{tmp_path}")
+    backbone = dg.load_classifier(f"hf:{tmp_path}")
+    x = torch.rand(40, *backbone.preprocessing.shape)
+
+    with pytest.raises(dg.DepthguardError, match="no trained classification head"):
+        dg.Guard(backbone, "softmax").fit(x)
+
+    tokens = transformers.AutoModel.from_pretrained(tmp_path)(backbone.inputs(x)).last_hidden_state
+    assert torch.allclose(backbone(x), torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1), atol=1e-4)
 
 
 def test_an_incomplete_or_missing_folder_is_named(folder, tmp_path):

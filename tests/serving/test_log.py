@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from depthguard.data import log_files
 from depthguard.errors import DepthguardError
-from depthguard.serving import log_files, verdict_log
+from depthguard.serving import verdict_log
 from depthguard.serving.verdict_log import VerdictLog
 
 MARKUP = "<img src=x onerror=alert(1)>&{{1+1}}"
@@ -64,6 +65,7 @@ def test_the_oldest_files_make_room(tmp_path):
 
     log = VerdictLog(tmp_path, line_limit=200_000, image_limit=100_000)
     log.open()
+    log.start_flushing()
     for number in range(3000):
         log.add_line({"number": number, "text": "x" * 200})
     for number in range(100):
@@ -86,6 +88,7 @@ def test_a_line_that_a_kill_tore_is_cut_at_the_next_start(tmp_path):
 
     log = VerdictLog(tmp_path, 2**20, 2**20)
     log.open()
+    log.start_flushing()
     log.add_line({"number": 2})
     log.close()
 

@@ -17,8 +17,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.requests import Request
 
 import depthguard as dg
+from depthguard.data import log_files
 from depthguard.monitor.basis import Basis
-from depthguard.serving import log_files
 from depthguard.serving.callers import sender_of
 from depthguard.serving.monitoring import store
 from depthguard.serving.monitoring.store import LocalStore, QueryBatch

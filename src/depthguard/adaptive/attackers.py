@@ -18,6 +18,7 @@ from depthguard.attacks.budgets import round_within
 from depthguard.attacks.diverse import diverse
 from depthguard.attacks.pgd import pgd
 from depthguard.attacks.problem import Problem
+from depthguard.attacks.wrappers import directed
 from depthguard.guard.guard import Guard, fitted
 from depthguard.numerics.noise import Noise
 
@@ -69,7 +70,7 @@ class EvasionProblem:
         """PGD on the model alone, or with ``robust`` the attack that survives shifts and flips."""
         classifier = self.defence.classifier
         x = self.x[owners]
-        problem = Problem(classifier, x, self.y[owners], Noise.of(x, self.seed), discrete=True)
+        problem = directed(Problem(classifier, x, self.y[owners], Noise.of(x, self.seed), discrete=True))
 
         method = diverse if robust else pgd
         steps = _ROBUST_STEPS if robust else _STATIC_STEPS
@@ -91,6 +92,7 @@ def own_guard(guard: Guard) -> Guard:
         guard.seed + 1,
         witness=fitted(guard).classifier.witness,
         per_class=guard.per_class,
+        protect=guard.protect,
     )
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from depthguard.attacks.direction import merged_logits
 from depthguard.attacks.problem import CLEARANCE, margin
 from depthguard.detectors.base import Detector, Scored
 from depthguard.guard.guard import Guard, fitted
@@ -17,7 +18,7 @@ _HEADROOM = 2e-3
 
 @dataclass(frozen=True)
 class Defence:
-    """With no detector, this is the bare model."""
+    """With no detector, this is the bare model. Its logits and labels have the protected classes merged."""
 
     classifier: Classifier  # carries any witness, so a score's gradient goes through that too
     detector: Detector | None
@@ -39,11 +40,21 @@ class Defence:
         spread = float(high - low) / 2 or 1.0
 
         on_device = torch.tensor(thresholds, dtype=torch.float32, device=parts.classifier.device)
-        return cls(parts.classifier, parts.detector, on_device, spread)
+        return cls(parts.classifier, parts.scorer, on_device, spread)
 
     @property
     def bare(self) -> "Defence":
         return replace(self, detector=None)
+
+    @property
+    def first_stage(self) -> "Defence | None":
+        """Of a detector that works in stages. What passes this is never shown to the later ones."""
+        stage = self.detector.first_stage() if self.detector else None
+        if stage is None:
+            return None
+
+        detector, cut = stage
+        return replace(self, detector=detector, thresholds=self.thresholds.clamp_max(cut))
 
     @property
     def n_classes(self) -> int:
@@ -67,7 +78,7 @@ class Defence:
                 logits.append(scored.logits)
                 excesses.append(self._excess(scored))
 
-        return torch.cat(logits), torch.cat(excesses)
+        return merged_logits(torch.cat(logits), self.classifier.protected), torch.cat(excesses)
 
     def standing(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """The margin of ``y``, and the excess where the label is wrong; elsewhere that is infinite."""
@@ -89,7 +100,7 @@ class Defence:
         gradients = []
 
         for batch, label, target in batches:
-            logits = self.classifier(batch.requires_grad_())
+            logits = merged_logits(self.classifier(batch.requires_grad_()), self.classifier.protected)
             untargeted = margin(logits, label)
             targeted = -margin(logits, target.clamp_min(0))
 

@@ -139,7 +139,7 @@ class GuardModule(nn.Module):
         return to_8_bit(pixels) if self._rounded else pixels
 
     def _logits(self, pixels: Tensor, images: Tensor, y: Tensor | None) -> Logits:
-        scored = self._guard.detector.score(self._guard.classifier, pixels)
+        scored = self._guard.scorer.score(self._guard.classifier, pixels)
         threshold = self._defence.thresholds[scored.logits.argmax(1)]
 
         is_image = images.detach().isfinite().flatten(1).all(1)

@@ -12,6 +12,7 @@ from depthguard.adaptive.defence import Defence
 from depthguard.adaptive.search import judge, search
 from depthguard.adaptive.whitebox import LEVEL
 from depthguard.attacks.attacked import Attacked
+from depthguard.attacks.direction import is_among, merged_labels
 from depthguard.attacks.registry import Attack, Method
 from depthguard.attacks.run import attack_images
 from depthguard.data.imageset import ImageSet
@@ -69,8 +70,11 @@ def _attack_images(guard: Guard, images: ImageSet, attack: Attack, seed: int) ->
 
         result = to_8_bit(x)
         right = classifier(result).argmax(1) == y
+        if classifier.protected:
+            right &= is_among(y, classifier.protected)
         if right.any():
-            result[right] = _adaptive(defence, result[right], y[right], seed, **attack.options)
+            labels = merged_labels(y[right], classifier.protected)
+            result[right] = _adaptive(defence, result[right], labels, seed, **attack.options)
 
         success = right & judge(guard, result, y)
         parts.append(Attacked.of(result, y, success, x, discrete=True))

@@ -11,7 +11,8 @@ from depthguard.adaptive.blackbox import adaptive_square
 from depthguard.adaptive.defence import Defence
 from depthguard.adaptive.evasions import Evasions
 from depthguard.adaptive.whitebox import descend
-from depthguard.guard.guard import Guard
+from depthguard.attacks.direction import is_among
+from depthguard.guard.guard import Guard, fitted
 from depthguard.progress import track
 
 _QUERIES_PER_STEP = 5  # what the black-box attack may spend in place of one gradient step
@@ -40,6 +41,15 @@ def search(
     budget = _for_each_image(eps, x)
     enough = None if down_to is None else _for_each_image(down_to, x)
 
+    # A first stage is quick to attack, and what gets past it is where the search for smaller evasions starts.
+    first_stage = defence.first_stage
+    if first_stage is not None:
+        early = Evasions.nothing(x)
+        descend(
+            first_stage, x, y, early, rounds[0], norm=norm, eps=budget, steps=steps, seed=seed, down_to=enough
+        )
+        found.test(defence, x, y, torch.arange(len(x), device=x.device), early.images, norm)
+
     for attempts in track(rounds, "Rounds", len(rounds)):
         descend(defence, x, y, found, attempts, norm=norm, eps=budget, steps=steps, seed=seed, down_to=enough)
 
@@ -57,9 +67,10 @@ def search(
 def judge(guard: Guard, images: Tensor, y: Tensor) -> Tensor:
     """Which images get a wrong label and no flag, by the guard's public check."""
     verdicts = guard.check(images)
-    evades = (verdicts.label != y.cpu().numpy()) & ~verdicts.flagged
+    label = torch.from_numpy(verdicts.label).to(y.device)
+    is_wrong = (label != y) & ~is_among(label, fitted(guard).record.protected)
 
-    return torch.from_numpy(evades).to(y.device)
+    return is_wrong & ~torch.from_numpy(verdicts.flagged).to(y.device)
 
 
 def _for_each_image(size: float | Tensor, x: Tensor) -> Tensor:

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from depthguard.attacks.attacked import Attacked
 from depthguard.attacks.budgets import round_outwards, round_within, whole_levels, within
+from depthguard.attacks.direction import class_names, is_among, protecting, worth_attacking
 from depthguard.attacks.problem import Problem
 from depthguard.attacks.registry import Attack
 from depthguard.attacks.survival import ViewedModel
 from depthguard.attacks.targets import aimed
 from depthguard.attacks.upload import Route, UploadedModel
-from depthguard.attacks.wrappers import victim_of
+from depthguard.attacks.wrappers import directed, victim_of
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import open_images, with_labels
 from depthguard.data.uploads import file_preprocessing, open_files
@@ -31,7 +32,9 @@ _FILES_AT_ONCE = 48
 _PIXELS_IN_A_BATCH = 2**20  # of files
 
 
-def attack(classifier: Classifier, data: Any, spec: str, *, seed: int = 0, rounded: bool = True) -> Attacked:
+def attack(
+    classifier: Classifier, data: Any, spec: str, *, seed: int = 0, rounded: bool = True, protect: Any = ()
+) -> Attacked:
     """Attack each image that the model has right. The others come back unchanged, as failures.
 
     Args:
@@ -42,6 +45,7 @@ def attack(classifier: Classifier, data: Any, spec: str, *, seed: int = 0, round
             if the saved file fools the model.
         seed: Sets the random draws, together with each image.
         rounded: False keeps float pixels, as the papers do. Many such images stop fooling once saved.
+        protect: Classes, by name or index. Only their images are attacked, and must end in none of them.
 
     Returns:
         NumPy arrays with one row for each input: the images ``x``, their original labels ``y``, ``success``,
@@ -59,8 +63,9 @@ def attack(classifier: Classifier, data: Any, spec: str, *, seed: int = 0, round
     with classifier.in_use():
         images = with_labels(open_images(data, classifier), classifier)
         check_stand_in(classifier, images[:SAMPLE_SIZE].batches(classifier))
+        victim = protecting(classifier, class_names(protect), images.shape)
 
-        return attack_images(classifier, images, parsed, seed, rounded)
+        return attack_images(victim, images, parsed, seed, rounded)
 
 
 def attack_images(
@@ -149,6 +154,7 @@ def learn_from(classifier: Classifier, images: ImageSet, attack: Attack, seed: i
     It learns from a sample of distinct images, chosen by their pixels, so their order does not matter.
     It learns at the model's size, even if it is to attack files, since those differ in size.
     """
+    images = worth_attacking(images, classifier)
     ids = images.map(image_ids, classifier).cpu().numpy()
     _, first_rows = np.unique(ids, return_index=True)
     sample = images[torch.from_numpy(first_rows[:_POOL_SIZE])]
@@ -158,7 +164,7 @@ def learn_from(classifier: Classifier, images: ImageSet, attack: Attack, seed: i
     problem = Problem(classifier, x, sample.y.to(classifier.device), Noise.of(x, seed), discrete)
     options = _with_usable_budget(attack, discrete).options
     with classifier.in_use():
-        apply = attack.method.function(_as_attacked(problem, attack, seed), **options)
+        apply = attack.method.function(_as_attacked(directed(problem), attack, seed), **options)
 
     method = replace(attack.method, function=lambda batch, **_: apply(batch), pooled=False)
     return replace(attack, method=method)
@@ -180,7 +186,12 @@ def attack_batch(
 
 def _attempt(problem: Problem, is_right: Tensor, attack: Attack, seed: int) -> tuple[Tensor, Tensor]:
     """Attack the rows that the model has right, and judge them."""
-    problem = aimed(problem, attack.options.get("target"), attack.options.get("confidence", 0.0))
+    protected = victim_of(problem.model).protected
+    if protected:
+        is_right = is_right & is_among(problem.y, protected)
+
+    options = attack.options
+    problem = aimed(directed(problem), options.get("target"), options.get("confidence", 0.0), protected)
     tried = is_right if problem.target is None else is_right & (problem.target != problem.y)
 
     result = problem.x.clone()

@@ -1,11 +1,14 @@
 """Aiming an attack at one class."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated
 
+import torch
 from torch import Tensor
 
-from depthguard.attacks.problem import Problem, without
+from depthguard.attacks.direction import is_among
+from depthguard.attacks.problem import Problem
 from depthguard.errors import DepthguardError
 from depthguard.specs import Reader
 
@@ -21,13 +24,15 @@ Target = Annotated[
 ]
 
 
-def aimed(problem: Problem, target: int | str | None, confidence: float) -> Problem:
+def aimed(
+    problem: Problem, target: int | str | None, confidence: float, protected: Sequence[int] = ()
+) -> Problem:
     """The same images, which now count as fooling only with this class and this margin in the logits."""
-    classes = None if target is None else _classes(problem, target)
+    classes = None if target is None else _classes(problem, target, protected)
     return replace(problem, target=classes, confidence=confidence)
 
 
-def _classes(problem: Problem, target: int | str) -> Tensor:
+def _classes(problem: Problem, target: int | str, protected: Sequence[int]) -> Tensor:
     logits = problem.model(problem.x)
     y = problem.y
     count = logits.shape[1]
@@ -35,10 +40,21 @@ def _classes(problem: Problem, target: int | str) -> Tensor:
     if isinstance(target, int):
         if target >= count:
             raise DepthguardError(f"target={target} is not a class of this model: give 0 to {count - 1}")
+        if target in protected:
+            raise DepthguardError(f"target={target} is protected, and attacks lead out of it: give another")
         return y.new_full(y.shape, target)
 
+    # Each row's possible targets, starting after its own class.
+    others = (y[:, None] + torch.arange(1, count, device=y.device)) % count
+    is_open = ~is_among(others.flatten(), protected).view_as(others)
+    n_open = count - max(len(protected), 1)
+    others = others.gather(1, is_open.byte().argsort(dim=1, descending=True, stable=True)[:, :n_open])
+
     if target == "next":
-        return (y + 1) % count
-    if target == "random":
-        return (y + 1 + problem.noise.integers(count - 1, (), "target")) % count
-    return without(logits if target == "likeliest" else -logits, y).argmax(1)
+        choice = torch.zeros_like(y)
+    elif target == "random":
+        choice = problem.noise.integers(n_open, (), "target")
+    else:
+        choice = (logits if target == "likeliest" else -logits).gather(1, others).argmax(1)
+
+    return others.gather(1, choice[:, None])[:, 0]

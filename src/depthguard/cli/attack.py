@@ -5,8 +5,9 @@ import typer
 
 from depthguard import specs
 from depthguard.cli.model_options import ModelOptions, takes_model
-from depthguard.cli.options import Float, Seed, check_output
+from depthguard.cli.options import Float, Protect, Seed, check_output
 from depthguard.cli.terminal import say
+from depthguard.errors import DepthguardError
 
 
 @takes_model
@@ -22,6 +23,7 @@ def attack(
         Path | None,
         typer.Option(metavar="GUARD", help="Succeed only by passing this guard too. `adaptive` aims at it."),
     ] = None,
+    protect: Protect = None,
     keep_float: Float = False,
     seed: Seed = 0,
 ) -> None:
@@ -29,6 +31,11 @@ def attack(
     from depthguard.adaptive.run import attack_guard
     from depthguard.attacks import run
     from depthguard.attacks.attacked import holds_attacks, require_empty
+
+    if protect and against is not None:
+        raise DepthguardError(
+            "an attack --against a guard follows its protected classes: leave --protect out"
+        )
 
     writes_files = "upload" in specs.split(spec)[1] and out.suffix.lower() != ".npz"
     if writes_files:
@@ -38,7 +45,7 @@ def attack(
 
     if against is None:
         classifier = model.classifier()
-        attacked = run.attack(classifier, data, spec, seed=seed, rounded=not keep_float)
+        attacked = run.attack(classifier, data, spec, seed=seed, rounded=not keep_float, protect=protect)
     else:
         guard = model.guard(against)
         classifier = guard.classifier

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from depthguard.cli.model_options import ModelOptions, takes_model
-from depthguard.cli.options import Adversarial, Reference, check_guard_output
+from depthguard.cli.options import Adversarial, Protect, Reference, check_guard_output
 from depthguard.cli.terminal import say
 from depthguard.errors import warn
 
@@ -34,10 +34,14 @@ def fit(
         typer.Option(metavar="quick|normal|thorough", help="Short for the detector's option effort=."),
     ] = None,
     adversarial: Adversarial = None,
+    feedback: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Marks from `review`: a table of file and verdict.")
+    ] = None,
     fpr: Annotated[
         float | None, typer.Option(help="The share of clean images that may be flagged; 0.05 by default.")
     ] = None,
     per_class: Annotated[bool | None, typer.Option(help="Keep to --fpr within each predicted class.")] = None,
+    protect: Protect = None,
     seed: Annotated[
         int | None, typer.Option(help="The same seed and data give the same result; 0 by default.")
     ] = None,
@@ -52,8 +56,12 @@ def fit(
     """Fit a guard to a model and calibrate it on clean images."""
     from depthguard.guard.guard import Guard, fitted
 
-    check_guard_output(out, like, data, reference, *model.files, *adversarial or ())
-    usual = Guard(model.classifier()) if like is None else _guard_like(like, model, bool(adversarial))
+    check_guard_output(out, like, data, reference, feedback, *model.files, *adversarial or ())
+    usual = (
+        Guard(model.classifier())
+        if like is None
+        else _guard_like(like, model, bool(adversarial), bool(feedback))
+    )
 
     spec = _with_effort(detector or usual.detector, effort, is_inherited=detector is None)
     guard = Guard(
@@ -62,10 +70,11 @@ def fit(
         usual.fpr if fpr is None else fpr,
         usual.seed if seed is None else seed,
         per_class=usual.per_class if per_class is None else per_class,
+        protect=protect or usual.protect,
     )
 
     with _cache_folder(cache, out) as folder:
-        guard.fit(data, reference, adversarial=adversarial, cache=folder)
+        guard.fit(data, reference, adversarial=adversarial, feedback=feedback, cache=folder)
         guard.save(out)
 
     _show_facts(guard.describe())
@@ -74,7 +83,7 @@ def fit(
     say(f"Wrote {out}: {spec}, flagging about {guard.fpr * 100:g}% of clean images. Keep the file secret.")
 
 
-def _guard_like(path: Path, given: ModelOptions, has_adversarial: bool) -> "Guard":
+def _guard_like(path: Path, given: ModelOptions, has_adversarial: bool, has_feedback: bool) -> "Guard":
     """Not yet fitted, with that guard's choices."""
     from depthguard.guard.file.stored import StoredGuard
     from depthguard.guard.guard import unfitted
@@ -83,6 +92,8 @@ def _guard_like(path: Path, given: ModelOptions, has_adversarial: bool) -> "Guar
     record = StoredGuard(path).record
     if "adversarial" in record.images and not has_adversarial:
         warn(f"{path} also learnt from files of attacks, which it does not hold: give --adversarial again")
+    if "feedback" in record.images and not has_feedback:
+        warn(f"{path} also learnt from marked images, which it does not hold: give --feedback again")
 
     classifier = load_like(record.model, "model", path, given.model.description(), given.device)
     if record.witness is None:
@@ -125,7 +136,7 @@ def _show_facts(facts: dict[str, Any]) -> None:
     accuracy = facts["model"]["accuracy"]
     if accuracy is None:
         say("Clean accuracy: unknown, as the data has no labels")
-    elif facts["witness"] is None:
+    elif facts["witness"] is None or facts["witness"]["accuracy"] is None:
         say(f"Clean accuracy: {accuracy:.1%}")
     else:
         say(f"Clean accuracy: {accuracy:.1%}, and the witness's {facts['witness']['accuracy']:.1%}")
@@ -138,6 +149,9 @@ def _show_facts(facts: dict[str, Any]) -> None:
         alone = facts["model"]["classes"] - pooled
         sharing = f", and {pooled} are pooled, for want of calibration images" if pooled else ""
         say(f"Per class: {alone} classes have a threshold of their own{sharing}")
+
+    if facts["protected"]:
+        say("Protected, and never flagged: " + ", ".join(facts["protected"]))
 
     if facts["uneven"]:
         say(f"Classes with a higher threshold, as one would flag them too often: {facts['uneven']}")

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _SOURCES = {
     "model": "file.py:factory, module:factory, zoo:NAME, timm:NAME, hf:NAME, FILE.onnx, a TorchScript file, "
     "or http://HOST/v2/models/NAME.",
-    "witness": "A second model for the same classes, named as --model is.",
+    "witness": "A backbone, such as hf:facebook/dinov2-small, or a second model for the same classes.",
     "stand-in": "If the model gives no gradients, a similar one for attacks.",
 }
 # A witness and a stand-in see the model's pixels, so only the model says how images are read.
@@ -108,6 +108,7 @@ class ModelOptions:
     def classifier(self) -> "Classifier":
         """The model, which carries any witness and stand-in that were named."""
         classifier = self.model.description().load("model", self.device)
+        classifier.require_head()
 
         return classifier.with_witness(self.named_witness()).with_stand_in(self.named_stand_in())
 

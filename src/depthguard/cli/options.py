@@ -15,6 +15,10 @@ Float = Annotated[bool, typer.Option("--float", help="Keep float pixels, as the 
 Reference = Annotated[
     Path | None, typer.Option(help="Images that describe each class; may be training data.")
 ]
+Protect = Annotated[
+    list[str] | None,
+    typer.Option(metavar="CLASS", help="A class that attackers want to get out of. May be repeated."),
+]
 Adversarial = Annotated[
     list[Path] | None, typer.Option(metavar="FILE", help="A file written by `attack`. May be repeated.")
 ]

@@ -15,6 +15,8 @@ from depthguard.data import numpy_files
 from depthguard.data.finding import find, in_memory
 from depthguard.data.imageset import ImageSet
 from depthguard.data.labels import label
+from depthguard.data.log_files import is_in_a_log
+from depthguard.data.marks_file import holds_marks
 from depthguard.data.parts import Part, no_images
 from depthguard.data.reading import Readings, read, read_every
 from depthguard.data.spool import spool_images
@@ -38,6 +40,8 @@ def stream_images(data: Any, classifier: Classifier) -> Iterator[Tensor]:
 
 def open_images(data: Any, classifier: Classifier) -> ImageSet:
     """Images, an ``(images, labels)`` pair, a Dataset, a DataLoader or a path, to be read in any order."""
+    classifier.require_head()
+
     sets = _labelled_sets(data, classifier)
     first_two = list(islice(sets, 2))
 
@@ -71,6 +75,8 @@ def unpack_attacks(data: Any) -> Any:
 def open_adversarial(data: Any, classifier: Classifier) -> ImageSet:
     """The successful rows of an attack's output, which may be none. Any other data counts whole."""
     data = unpack_attacks(data)
+    if isinstance(data, str | os.PathLike):
+        _refuse_flags(Path(data))
     if not isinstance(data, Mapping):
         return open_images(data, classifier)
 
@@ -87,6 +93,15 @@ def open_adversarial(data: Any, classifier: Classifier) -> ImageSet:
         images = images[torch.from_numpy(np.array(data["success"], bool))]
 
     return images
+
+
+def _refuse_flags(path: Path) -> None:
+    """Many flagged images are honest."""
+    if is_in_a_log(path) or holds_marks(path):
+        raise DepthguardError(
+            f"{path} holds flagged images, and not only attacks: mark them with `depthguard review`, "
+            "and give the marks to fit --feedback"
+        )
 
 
 def with_ids(images: ImageSet) -> ImageSet:

@@ -10,10 +10,19 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
+from depthguard.attacks.direction import worth_attacking
 from depthguard.data.imageset import ImageSet
 from depthguard.data.uploads import are_photographs
 from depthguard.models.classifier import Classifier, Profile
 from depthguard.numerics.noise import generator
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """Reviewed images. A file has a row for each of its readings, and they share an id."""
+
+    attacks: ImageSet
+    honest: ImageSet
 
 
 @dataclass(frozen=True)
@@ -47,11 +56,19 @@ class FitContext:
     withheld: frozenset[str] = frozenset()
     cache: Path | None = None
     stand_in: Classifier | None = None
+    # These serve fusion, and may change between releases.
+    fpr: float = 0.05
+    feedback: Feedback | None = None
 
     @property
     def victim(self) -> Classifier:
         """The model, for attacks: with its own outputs, and the gradients of any stand-in."""
         return self.classifier.with_stand_in(self.stand_in)
+
+    @cached_property
+    def sources(self) -> ImageSet:
+        """The clean images to make attacks on: all, or those of the protected classes."""
+        return worth_attacking(self.clean, self.classifier)
 
     @cached_property
     def has_photographs(self) -> bool:
@@ -132,6 +149,7 @@ class Detector(ABC):
     uses_attacks: ClassVar[bool] = False
     makes_attacks: ClassVar[bool] = False
     uses_witness: ClassVar[bool] = False
+    uses_feedback: ClassVar[bool] = False
     differentiable: ClassVar[bool] = True
 
     fit: ClassVar[Callable[..., Self]]
@@ -156,6 +174,10 @@ class Detector(ABC):
             >>> detector.explain(classifier, x).signals["density"]
         """
         return self.score(classifier, x)
+
+    def first_stage(self) -> "tuple[Detector, float] | None":
+        """If it works in stages: the first as a detector, and the score up to which no other stage runs."""
+        return None
 
     def describe(self) -> dict[str, Any]:
         """What was learnt, as JSON values, for ``inspect`` and the report: ``{"bandwidth": 0.4}``."""

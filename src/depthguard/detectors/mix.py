@@ -85,16 +85,16 @@ def nothing_to_learn() -> DepthguardError:
 
 def deal_turns(context: FitContext, recipe: Sequence[MixEntry], fewest: int = 8) -> list[MixTurn]:
     """The fitting images take turns. Withholding a family changes no other turn."""
-    clean = context.clean
+    sources = context.sources
     needs_gradients = any(Attack.parse(entry.spec).needs_gradients for entry in recipe)
     distances = cache(partial(_typical_distances, context, needs_gradients))
 
     turns: list[MixTurn] = []
     start = 0
     for entry in recipe:
-        count = min(max(round(entry.share * len(clean)), fewest), len(clean))
+        count = min(max(round(entry.share * len(context.clean)), fewest), len(sources))
         for multiple in entry.multiples:
-            images = clean[(start + torch.arange(count)) % len(clean)]
+            images = sources[(start + torch.arange(count)) % len(sources)]
             turns.append(MixTurn(len(turns), Attack.parse(entry.spec), multiple, images, distances))
             start += count
 

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from depthguard.attacks.attacked import Attacked
+from depthguard.attacks.direction import is_among
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import open_adversarial, predictions, unpack_attacks
 from depthguard.data.splits import with_sources
+from depthguard.errors import DepthguardError
 from depthguard.evaluation.cache import AttackCache
 from depthguard.evaluation.findings import Finding
 from depthguard.evaluation.suites import Planned
@@ -67,6 +69,13 @@ def supplied(
     rows, claimed = _open_with_failures(data, classifier)
     findings = []
 
+    protected = classifier.protected
+    if protected and rows.labels is not None:
+        is_threat = is_among(rows.y, protected)
+        if not is_threat.any():
+            raise DepthguardError(f"{name} holds no attack on a protected class: make it with --protect")
+        rows, claimed = rows[is_threat], claimed[is_threat]
+
     names_its_sources = rows.sources is not None
     rows = with_sources(rows, clean)
     traced = torch.isin(rows.ids, clean.ids) | names_its_sources
@@ -77,6 +86,8 @@ def supplied(
         findings.append(Finding("warning", f"{name} could not be verified", text))
     else:
         right = predictions(rows, classifier) == rows.y
+    if protected:
+        right |= is_among(predictions(rows, classifier), protected)
     fooled = claimed & ~right
 
     failed = int((claimed & right).sum())

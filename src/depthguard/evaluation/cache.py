@@ -96,7 +96,7 @@ def model_key(classifier: Classifier) -> tuple[Any, ...]:
     normalisation = (preprocessing.mean, preprocessing.std, preprocessing.bgr)
     outputs = (classifier.outputs.name, bool(classifier.outputs.probabilities))
 
-    key = fingerprint(classifier.model), normalisation, outputs
+    key = fingerprint(classifier.model), normalisation, outputs, *classifier.protected
     return key if classifier.stand_in is None else (*key, model_key(classifier.stand_in))
 
 

@@ -159,11 +159,13 @@ def _shared_classifier(guards: Mapping[str, Guard]) -> Classifier:
             raise DepthguardError(
                 f"{first_name} and {name} guard different models, or differ in preprocessing: run them apart"
             )
+        if fitted(other).record.protected != first.record.protected:
+            raise DepthguardError(f"{first_name} and {name} protect different classes: run them apart")
 
     classifier = guards[first_name].classifier.with_witness(None).with_outputs(first.classifier.outputs)
     classifier.preprocessing = first.classifier.preprocessing
 
-    return classifier
+    return classifier.with_protected(first.record.protected)
 
 
 def _same_model(first: FittedGuard, other: FittedGuard) -> bool:

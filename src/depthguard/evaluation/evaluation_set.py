@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from depthguard.attacks.direction import worth_attacking
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import open_images, predictions, with_ids, with_labels
 from depthguard.data.splits import shuffled
@@ -41,7 +42,7 @@ class EvaluationSet:
     known: Tensor  # the images that fitted or calibrated a guard, which cannot test it
     given: ImageSet  # all the user's test images
     clean: ImageSet  # those in use: the negatives
-    attacked: ImageSet  # the first of these
+    attacked: ImageSet  # the first of these, or of those in the protected classes
     right: Tensor  # which of `attacked` the model has right
     has_photographs: bool  # files that are larger than the model's input
     accuracy: float | None
@@ -52,6 +53,11 @@ class EvaluationSet:
     @property
     def n_classes(self) -> int:
         return self.classifier.profile(self.clean.shape).n_classes
+
+    @property
+    def sample(self) -> ImageSet:
+        """As many clean images as are attacked, of any class."""
+        return self.clean[: len(self.attacked)]
 
     def generate(self, planned: Planned) -> AttackRun:
         run = attack_runs.generated(planned, self.attacked, self.right, self.cache)
@@ -155,12 +161,9 @@ def prepare(classifier: Classifier, data: Any, known: Tensor, settings: RunSetti
     n_clean = settings.max_clean or (max(usual_clean, n_attacked) if usual_clean else None)
     clean = with_labels(usable[:n_clean], classifier)
 
-    if given.labels is None:
-        right = torch.ones(len(clean), dtype=torch.bool)
-        accuracy = None
-    else:
-        right = predictions(clean, classifier) == clean.y
-        accuracy = float(right.float().mean())
+    right = predictions(clean, classifier) == clean.y
+    accuracy = None if given.labels is None else float(right.float().mean())
+    attacked = worth_attacking(clean, classifier)[:n_attacked]
     findings += checks.labels(accuracy, n_classes)
     findings += checks.pixels(settings.rounded)
 
@@ -175,8 +178,8 @@ def prepare(classifier: Classifier, data: Any, known: Tensor, settings: RunSetti
         known=known,
         given=given,
         clean=clean,
-        attacked=clean[:n_attacked],
-        right=right[:n_attacked],
+        attacked=attacked,
+        right=right[torch.isin(clean.ids, attacked.ids)],
         has_photographs=has_photographs,
         accuracy=accuracy,
         planned=planned,

@@ -13,6 +13,7 @@ from depthguard.evaluation.schema import (
     AttackFacts,
     AttackResult,
     ClassCounts,
+    Count,
     EditCount,
     Family,
     Group,
@@ -52,7 +53,9 @@ def guard_figures(scores: GuardScores, facts: Mapping[str, AttackFacts]) -> Guar
         headline=by_rate[rate_key(rates.headline_rate(resolved))],
         rates=by_rate,
         unresolved_rates=unresolved,
+        protected=described["protected"],
         false_alarms=rates.false_alarms(scores.cleans, own_rate),
+        mistakes_among_false_alarms=_mistakes_among_false_alarms(scores),
         benign=_benign(scores),
         clean_against_clean_auroc=scores.null_auroc,
         attacks=attacks,
@@ -65,6 +68,16 @@ def guard_figures(scores: GuardScores, facts: Mapping[str, AttackFacts]) -> Guar
         adaptive=scores.adaptive,
         probing=scores.probing,
     )
+
+
+def _mistakes_among_false_alarms(scores: GuardScores) -> Count | None:
+    if scores.test_set.accuracy is None:
+        return None
+
+    clean = scores.cleans[0]
+    is_wrong = clean.label != scores.test_set.clean.y.numpy()
+
+    return metrics.share_true(is_wrong[clean.flagged])
 
 
 def _attack(outcome: Outcome, scores: GuardScores, resolved: Sequence[float]) -> AttackResult | None:

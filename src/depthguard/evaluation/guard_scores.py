@@ -114,7 +114,7 @@ class GuardScores:
 
 def measure(name: str, guard: Guard, test_set: EvaluationSet) -> GuardScores:
     """All that does not depend on the suite's attacks."""
-    sample = test_set.attacked
+    sample = test_set.sample
     classifier = test_set.classifier
 
     # This call comes first, so that it also warms up what is timed next.
@@ -161,7 +161,7 @@ def _check_clean(guard: Guard, test_set: EvaluationSet) -> Verdicts:
 
 
 def _edited(test_set: EvaluationSet, edit: Edit) -> ImageSet:
-    images = test_set.attacked[:_MOST_EDITED]
+    images = test_set.sample[:_MOST_EDITED]
     if not test_set.has_photographs:
         return edit.applied_to(images)
 

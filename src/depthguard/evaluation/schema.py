@@ -164,7 +164,9 @@ class GuardFigures(TypedDict):
     headline: AtRate
     rates: dict[str, AtRate]  # from the highest rate down
     unresolved_rates: dict[str, int]  # the calibration images that each would need
+    protected: list[str]
     false_alarms: Count
+    mistakes_among_false_alarms: Count | None  # those that the model had wrong anyway; None without labels
     benign: dict[str, EditCount]
     clean_against_clean_auroc: float
     attacks: dict[str, AttackResult | None]  # None for an attack with no successes

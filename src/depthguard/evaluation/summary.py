@@ -23,6 +23,16 @@ def verdict(guard: GuardFigures, failed: Sequence[str]) -> list[str]:
         if guard["attacks"]:
             lines.append("No attack fooled the model, so detection was not measured.")
 
+    if guard["protected"]:
+        lines.append(f"Only attacks out of the protected classes count: {', '.join(guard['protected'])}.")
+
+    mistakes = guard["mistakes_among_false_alarms"]
+    if mistakes and mistakes["of"]:
+        lines.append(
+            f"The model had {mistakes['count']} of the {mistakes['of']} flagged clean images wrong anyway "
+            f"({percent(rate_of(mistakes))})."
+        )
+
     if guard["probing"]:
         lines.append(_probing(guard["probing"], guard["fpr"]))
     lines.append(_adaptive(guard))

@@ -1,7 +1,7 @@
 """One graph from images to verdicts: the traced guard, with its models' graphs put in."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -12,7 +12,7 @@ from depthguard.errors import DepthguardError
 from depthguard.export import graphs
 from depthguard.export.chunks import in_chunks
 from depthguard.export.folding import folded
-from depthguard.export.model_graphs import ModelGraphs, model_graphs
+from depthguard.export.model_graphs import ModelGraphs, model_graphs, read_outputs
 from depthguard.export.runtime import Session
 from depthguard.export.substitutes import Substitutes
 from depthguard.export.tracing import EXAMPLE_BATCH, root_cause, trace
@@ -20,7 +20,6 @@ from depthguard.export.verdicts import INPUT, OUTPUTS, CalibrationTable, verdict
 from depthguard.guard.fitted import FittedGuard
 from depthguard.models.classifier import Classifier
 from depthguard.models.layers import Tap
-from depthguard.models.outputs import as_logits
 
 # From the owner of a graph's weights, the graph and its input, to its outputs.
 Ask = Callable[[str, ModelProto, Tensor], list[Tensor]]
@@ -57,7 +56,7 @@ class Placeholder:
             outputs, *layers = self._outputs(self.role, graphs.tapped if taps else graphs.plain, x)
 
         tapped = {name: tap(layers[graphs.layers.index(name)]) for name, tap in taps.items()}
-        return as_logits(outputs, self.classifier.outputs.probabilities), tapped
+        return read_outputs(outputs, self.classifier), tapped
 
     def _outputs(self, owner: str, graph: ModelProto, x: Tensor) -> list[Tensor]:
         return self.ask(owner, graph, self.graphs.feed.as_input(self.classifier.inputs(x)))
@@ -94,7 +93,7 @@ def _traceable_check(guard: FittedGuard, rate: float) -> Check:
 
     of_model = model_graphs(model, guard.detector.describe().get("layers", []))
     of_witness = witness and model_graphs(witness, [], "witness")
-    detector = folded(guard.detector)
+    detector = replace(guard, detector=folded(guard.detector)).scorer
     table = CalibrationTable.of(guard.calibration, rate)
 
     def check(images: Tensor, ask: Ask) -> tuple[Tensor, ...]:

@@ -15,7 +15,7 @@ from depthguard.export.tracing import EXAMPLE_BATCH, OPSET, root_cause, trace, t
 from depthguard.models.classifier import Classifier
 from depthguard.models.feeding import Feed
 from depthguard.models.layers import tapping
-from depthguard.models.outputs import as_logits, find_candidates
+from depthguard.models.outputs import as_logits, find_candidates, pooled
 from depthguard.models.patterns import pattern_images
 from depthguard.models.runtime import Runtime
 
@@ -56,6 +56,13 @@ def model_graphs(classifier: Classifier, layers: Sequence[str], role: str = "mod
     ) from failure
 
 
+def read_outputs(outputs: Tensor, classifier: Classifier) -> Tensor:
+    """What the classifier makes of its graph's first output."""
+    how = classifier.outputs
+
+    return pooled(outputs) if how.features else as_logits(outputs, how.probabilities)
+
+
 def weight_bytes(classifier: Classifier) -> int:
     model = classifier.model
     if isinstance(model, Runtime):
@@ -88,7 +95,9 @@ def _from_module(classifier: Classifier, layers: Sequence[str], one_at_a_time: b
         with tapping(classifier.model, dict.fromkeys(layers, torch.clone), profile.last_shapes) as tapped:
             returned = classifier.model(inputs.clone())
 
-        outputs, *_ = find_candidates(returned, inputs.shape[0], profile.output).values()
+        outputs, *_ = find_candidates(
+            returned, inputs.shape[0], profile.output, features=classifier.outputs.features
+        ).values()
         return [outputs, *(tapped[name] for name in layers)]
 
     example = {"inputs": feed.as_input(x[: feed.batch or EXAMPLE_BATCH])}
@@ -110,7 +119,7 @@ def _check_outputs(found: ModelGraphs, classifier: Classifier) -> None:
 
     for x in (images[:1], images):
         (outputs,) = session(found.feed.as_input(classifier.inputs(x)))
-        logits = as_logits(outputs, classifier.outputs.probabilities)
+        logits = read_outputs(outputs, classifier)
         expected = classifier(x)
 
         tolerance = _TOLERANCE * float(expected.nan_to_num(0, 0, 0).abs().max())

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from depthguard.detectors.fusion.groups.views import logits_in_batches
+from depthguard.detectors.fusion.stages import rows_in_doubt
 from depthguard.models.classifier import Classifier
 from depthguard.numerics.halfspaces import Halfspaces, sum_steps
 from depthguard.numerics.projections import multiply_grids
@@ -38,6 +39,10 @@ def _multiply_grids(left: Tensor, grids: Tensor, right: Tensor) -> Tensor:
 
 def _logits_at_once(x: Tensor, classifier: Classifier) -> Tensor:
     return classifier(x)
+
+
+def _all_rows(is_in_doubt: Tensor) -> slice:
+    return slice(None)
 
 
 def _bucketize(values: Tensor, boundaries: Tensor) -> Tensor:
@@ -116,6 +121,7 @@ def _stride(windows: list[range]) -> int:
 SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     sum_steps: _sum_steps,
     multiply_grids: _multiply_grids,
+    rows_in_doubt: _all_rows,
     logits_in_batches: _logits_at_once,
     torch.bucketize: _bucketize,
     Tensor.copysign: _copysign,

@@ -8,6 +8,7 @@ from torch import Tensor
 from depthguard.detectors.base import Detector
 from depthguard.errors import warn
 from depthguard.guard.calibration import Calibration
+from depthguard.guard.protection import Sparing
 from depthguard.models.classifier import Classifier, Source
 from depthguard.models.fingerprint import fingerprint
 from depthguard.models.outputs import Outputs
@@ -40,7 +41,9 @@ class ModelFacts:
             preprocessing=classifier.preprocessing,
             source=classifier.source,
             accuracy=accuracy,
-            outputs=Outputs(profile.output, bool(classifier.outputs.probabilities)),
+            outputs=Outputs(
+                profile.output, bool(classifier.outputs.probabilities), classifier.outputs.features
+            ),
             patterns=_repeatable_patterns(classifier),
         )
 
@@ -77,14 +80,20 @@ class Record:
     seed: int
     model: ModelFacts
     calibration: Tensor  # sorted clean scores
-    # The identities of the images in each part: "reference", "fitting", "calibration" and any "adversarial".
+    # The identities of the images in each part: "reference", "fitting", "calibration" and any "adversarial"
+    # and "feedback".
     images: dict[str, Tensor]
     per_class: PerClass | None = None
     witness: ModelFacts | None = None
     likeness: Tensor | None = None  # for a monitor: the sorted `grouping_levels` of clean images
-    uneven: dict[str, Tensor] = field(
-        default_factory=dict
-    )  # by index, the scores of classes flagged too often
+    # By index, the scores of the classes that one threshold would flag too often.
+    uneven: dict[str, Tensor] = field(default_factory=dict)
+    protected: tuple[int, ...] = ()
+
+    @property
+    def protected_names(self) -> list[str]:
+        classes = self.model.classes
+        return [classes[index] if classes else str(index) for index in self.protected]
 
 
 @dataclass(frozen=True)
@@ -96,6 +105,14 @@ class FittedGuard:
     @property
     def calibration(self) -> Calibration:
         return calibration_of(self.record)
+
+    @property
+    def scorer(self) -> Detector:
+        """The detector, with the rule for any protected classes. Verdicts come from its scores."""
+        if not self.record.protected:
+            return self.detector
+
+        return Sparing(self.detector, self.record.protected, float(self.record.calibration[0]))
 
 
 def calibration_of(record: Record) -> Calibration:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from depthguard.attacks.direction import protecting
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import open_adversarial, open_images, predictions, with_ids, with_labels
 from depthguard.data.splits import shuffled
@@ -16,11 +17,13 @@ from depthguard.detectors.registry import parse_detector
 from depthguard.errors import DepthguardError, warn
 from depthguard.guard.calibration import uneven_classes
 from depthguard.guard.coverage import warn_of_few_classes
+from depthguard.guard.feedback import apart_from_calibration, open_feedback, without_marked_attacks
 from depthguard.guard.fitted import FittedGuard, ModelFacts, PerClass, Record
 from depthguard.guard.scoring import calibration_scores
 from depthguard.guard.splitting import Split, distinct_images, split_holdout, usable_attacks
-from depthguard.guard.witness import check_agreement, paired
+from depthguard.guard.witness import check_agreement, is_a_backbone, paired, sized_backbone
 from depthguard.models.classifier import Classifier
+from depthguard.models.preprocessing import Shape
 from depthguard.models.stand_ins import SAMPLE_SIZE, check_gradient_source
 from depthguard.numerics import conformal
 from depthguard.numerics.likeness import grouping_levels
@@ -40,21 +43,31 @@ class FitSettings:
     seed: int
     per_class: bool
     witness: Classifier | None
+    protect: list[str]
     withheld: frozenset[str]
     cache: Path | None
+    feedback: Path | None
 
 
 def fit_guard(
     classifier: Classifier, settings: FitSettings, holdout: Any, reference: Any, adversarial: Any
 ) -> FittedGuard:
     kind, options = parse_detector(settings.spec)
+    if settings.feedback is not None and not kind.uses_feedback:
+        raise DepthguardError(
+            f"{settings.spec} cannot learn from marks: use fusion, or leave the feedback out"
+        )
 
     with classifier.in_use():
         images = with_ids(open_images(holdout, classifier))
-    classifier = _with_witness_if_used(classifier, kind, settings).for_shape(images.shape)
+    classifier = _with_witness_if_used(classifier, images.shape, kind, settings).for_shape(images.shape)
+    classifier = protecting(classifier, settings.protect, images.shape)
 
     with classifier.in_use():
+        feedback = open_feedback(settings.feedback, classifier) if settings.feedback else None
+        images = without_marked_attacks(images, feedback) if feedback else images
         split = _split(images, reference, classifier, kind, settings)
+        feedback = feedback and apart_from_calibration(feedback, split)
 
         # What may be wrong with the models shows before the long work.
         model = _model_facts(classifier, split.calibration)
@@ -62,24 +75,41 @@ def fit_guard(
         warn_of_few_classes(split.calibration, classifier)
         check_gradient_source(classifier, split.fitting[:SAMPLE_SIZE].batches(classifier))
         witness = None
-        if classifier.witness is not None:
+        if classifier.witness is not None and classifier.witness.outputs.features:
+            backbone = sized_backbone(classifier, classifier.witness, split.reference)
+            classifier = classifier.with_witness(backbone)
+            witness = ModelFacts.of(backbone, accuracy=None)
+        elif classifier.witness is not None:
             check_agreement(classifier, classifier.witness, split.fitting)
             witness = _model_facts(classifier.witness, split.calibration)
 
         attacked = _users_attacks(adversarial, classifier, kind, split, settings)
-        detector = kind.fit(_context(classifier, split, attacked, settings), **options)
+        context = _context(classifier, split, attacked, settings)
+        detector = kind.fit(replace(context, feedback=feedback), **options)
         scores, labels = calibration_scores(detector, classifier, split.calibration)
 
     ids = {part: members.ids for part, members in vars(split).items()}
     if attacked is not None:
         ids["adversarial"] = attacked.ids.unique()
+    if feedback is not None:
+        ids["feedback"] = torch.cat([feedback.attacks.ids, feedback.honest.ids]).unique()
 
     per_class = _per_class(labels, settings.fpr) if settings.per_class else None
     uneven = {} if settings.per_class else _uneven(scores, labels, settings.fpr)
     likeness = _measure_likeness(images, settings.seed)
 
     record = Record(
-        settings.spec, settings.fpr, settings.seed, model, scores, ids, per_class, witness, likeness, uneven
+        settings.spec,
+        settings.fpr,
+        settings.seed,
+        model,
+        scores,
+        ids,
+        per_class,
+        witness,
+        likeness,
+        uneven,
+        classifier.protected,
     )
     return FittedGuard(classifier, detector, record)
 
@@ -114,7 +144,9 @@ def recalibrate(guard: FittedGuard, data: Any, fpr: float, per_class: bool) -> t
     return replace(guard, record=renewed), labels
 
 
-def _with_witness_if_used(classifier: Classifier, kind: type[Detector], settings: FitSettings) -> Classifier:
+def _with_witness_if_used(
+    classifier: Classifier, shape: Shape, kind: type[Detector], settings: FitSettings
+) -> Classifier:
     if settings.witness is None:
         return classifier.with_witness(None)
 
@@ -122,7 +154,11 @@ def _with_witness_if_used(classifier: Classifier, kind: type[Detector], settings
         warn(f"{settings.spec} asks for no second opinion, so the witness is not used")
         return classifier.with_witness(None)
 
-    return paired(classifier, settings.witness)
+    witness = settings.witness
+    if is_a_backbone(witness.normalised_like(classifier), shape, classifier.profile(shape).n_classes):
+        witness = witness.as_backbone()
+
+    return paired(classifier, witness)
 
 
 def _split(
@@ -166,6 +202,7 @@ def _context(
         adversarial=attacked,
         # The key depends on the images too, so the default seed does not give a guard's secrets away.
         key=derive_key(settings.seed, int(split.fitting.ids.sum())),
+        fpr=settings.fpr,
         withheld=settings.withheld,
         cache=settings.cache,
         stand_in=classifier.stand_in_for(split.fitting[:1].load(classifier.device)),

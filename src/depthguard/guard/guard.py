@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from depthguard.attacks.direction import class_names
 from depthguard.attacks.registry import known_families
 from depthguard.data.loading import stream_readings
 from depthguard.data.reading import Readings
@@ -22,6 +23,7 @@ from depthguard.guard.matching import as_loaded, require_classifier, restore
 from depthguard.guard.renewal import check_batch
 from depthguard.guard.verdicts import Verdicts, join, judge, merge_readings
 from depthguard.models.classifier import Classifier
+from depthguard.models.description import Description
 from depthguard.numerics import conformal
 
 AnyGuard = TypeVar("AnyGuard", bound="Guard")
@@ -37,10 +39,13 @@ class Guard:
         detector: The method that scores images, as ``name[:key=value,...]``.
         fpr: The share of clean images that may be flagged.
         seed: The same seed and data give the same guard.
-        witness: A second model for the same classes, on the same device, for a detector that asks for a
-            second opinion. It sees the model's pixels, and takes the model's normalisation if it has none.
+        witness: A backbone with no head, or a second model for the same classes, for a detector that asks for
+            a second opinion. Give its source, or a ``Classifier`` on the model's device. It sees the model's
+            pixels, and takes the model's normalisation if it has none.
         per_class: Keep to ``fpr`` within each predicted class, and not only over all images. Classes with
             under 1/``fpr`` − 1 calibration images are pooled.
+        protect: The classes that an attacker wants to get out of, by name or index. The guard trains on
+            attacks out of them, and never flags an image that is predicted as one of them.
 
     Example:
         >>> guard = Guard(classifier, fpr=0.01).fit(holdout)
@@ -54,10 +59,13 @@ class Guard:
         fpr: float = 0.05,
         seed: int = 0,
         *,
-        witness: Classifier | None = None,
+        witness: Classifier | str | None = None,
         per_class: bool = False,
+        protect: Any = (),
     ) -> None:
         require_classifier(classifier, "model")
+        if isinstance(witness, str):
+            witness = Description(witness).load("witness", classifier.device)
         if witness is not None:
             require_classifier(witness, "witness")
         if not isinstance(seed, Integral):
@@ -70,6 +78,7 @@ class Guard:
         self.seed: int = int(seed)
         self.witness: Classifier | None = witness or classifier.witness
         self.per_class: bool = _switch(per_class)
+        self.protect: list[str] = class_names(protect)
         self._fitted: FittedGuard | None = None
 
     def fit(
@@ -78,6 +87,7 @@ class Guard:
         reference: Any = None,
         *,
         adversarial: Any = None,
+        feedback: str | os.PathLike[str] | None = None,
         without: Iterable[str] = (),
         cache: str | os.PathLike[str] | None = None,
     ) -> Self:
@@ -88,6 +98,8 @@ class Guard:
                 Dataset, a DataLoader or a path. Labels are optional.
             reference: Images that describe each class. They may be training data.
             adversarial: Attacks to learn from: the output of ``attack``, a path to one, or a list of these.
+            feedback: A table of reviewed images, with the columns ``file`` and ``verdict``, which is
+                ``honest`` or ``attack``. They train the detector, and never calibrate it.
             without: Attack families to keep out of the detector's own training mix.
             cache: A folder where a long fit keeps its work, so that it resumes when it is run again after
                 a kill. It is made if need be, and left in place. Keep it as secret as the guard.
@@ -101,8 +113,10 @@ class Guard:
             seed=self.seed,
             per_class=self.per_class,
             witness=self.witness,
+            protect=class_names(self.protect),
             withheld=known_families(without),
             cache=None if cache is None else Path(cache),
+            feedback=None if feedback is None else Path(feedback),
         )
 
         self._fitted = fit_guard(self.classifier, settings, holdout, reference, adversarial)
@@ -245,7 +259,13 @@ def guard_of(parts: FittedGuard, kind: type[AnyGuard] = Guard) -> AnyGuard:  # t
 
 def unfitted(classifier: Classifier, record: Record, kind: type[AnyGuard] = Guard) -> AnyGuard:  # type: ignore[assignment]
     """A guard with the choices of that record."""
-    guard = kind(classifier, fpr=record.fpr, seed=record.seed, per_class=record.per_class is not None)
+    guard = kind(
+        classifier.with_protected(()) if classifier.protected else classifier,
+        fpr=record.fpr,
+        seed=record.seed,
+        per_class=record.per_class is not None,
+        protect=record.protected_names,
+    )
 
     # Set unchecked: an old guard may have been fitted with options that its detector no longer has.
     guard.detector = record.spec

@@ -18,6 +18,7 @@ def describe(record: Record, detector: Detector) -> dict[str, Any]:
         "images": {part: len(ids) for part, ids in record.images.items()},
         "per_class": record.per_class and _per_class(record),
         "uneven": sorted(map(int, record.uneven)),
+        "protected": record.protected_names,
         "likeness": None if record.likeness is None else likeness_of(record.likeness.numpy()),
         "model": _model(record.model),
         "witness": record.witness and _model(record.witness),

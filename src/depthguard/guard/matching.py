@@ -23,7 +23,7 @@ def restore(stored: StoredGuard, classifier: Classifier | None, witness: Classif
     record = stored.record
     if classifier is None:
         classifier = load_same(record.model, "model", stored.path, Description(), "cpu")
-    matched = _matched(record.model, "model", classifier)
+    matched = _matched(record.model, "model", classifier).with_protected(record.protected)
 
     if record.witness is None:
         if witness is not None:

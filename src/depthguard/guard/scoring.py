@@ -7,9 +7,11 @@ from depthguard.data.imageset import ImageSet
 from depthguard.data.reading import as_checked
 from depthguard.detectors.base import Detector, Scored
 from depthguard.errors import DepthguardError
+from depthguard.guard.protection import Sparing
 from depthguard.models.classifier import Classifier
 
 _WORST_SCORE = torch.finfo(torch.float32).max
+_SPARED = torch.finfo(torch.float32).min  # until the lowest clean score is known
 
 
 def finite_scores(scored: Scored) -> Tensor:
@@ -23,6 +25,9 @@ def calibration_scores(detector: Detector, classifier: Classifier, images: Image
 
     As in a check, a file counts by its most suspicious reading.
     """
+    if classifier.protected:
+        detector = Sparing(detector, classifier.protected, _SPARED)
+
     worst: list[tuple[float, int]] = []
     with classifier.in_use():
         for readings in as_checked(images, classifier, "Calibrating"):
@@ -40,6 +45,10 @@ def calibration_scores(detector: Detector, classifier: Classifier, images: Image
         raise DepthguardError(
             f"{broken} clean images score NaN or infinity: check that the model's outputs are finite"
         )
+
+    if (scores == _SPARED).all():
+        raise DepthguardError("every calibration image is predicted as a protected class: give others too")
+    scores = scores.clamp_min(scores[scores != _SPARED].min())
 
     order = scores.argsort(stable=True)
     return scores[order], labels[order]

@@ -128,7 +128,7 @@ def _score(
     guard: FittedGuard, x: Tensor, *, explain: bool
 ) -> tuple[Tensor, np.ndarray, dict[str, np.ndarray]]:
     """The logits, the scores and the signals."""
-    run_detector = guard.detector.explain if explain else guard.detector.score
+    run_detector = guard.scorer.explain if explain else guard.scorer.score
     with guard.classifier.in_use():  # a copy made here can take gradients, even under inference_mode
         scored = run_detector(guard.classifier, x.clone())
 

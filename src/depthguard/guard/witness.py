@@ -1,22 +1,32 @@
-"""Pairing a model with its witness, a second model that must mean the same by each class."""
+"""Pairing a model with its witness, a second model that means the same by each class, or a backbone."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from depthguard.data.imageset import ImageSet
-from depthguard.data.loading import predictions
+from depthguard.data.loading import predictions, with_labels
 from depthguard.errors import DepthguardError, warn
+from depthguard.models.backbones import as_input
 from depthguard.models.classifier import Classifier
 from depthguard.models.fingerprint import fingerprint
 from depthguard.models.patterns import answers_alike, pattern_logits
+from depthguard.models.preprocessing import Shape
+from depthguard.numerics.linear_head import cross_validated_accuracy
 
 _MOST_IMAGES = 500
 _LEAST_AGREEMENT = 0.2  # of the way from chance to always; a robust witness is often much less accurate
 _FEWEST_IN_CLASS = 5  # images, to tell that a class has another number
 _MOSTLY = 2 / 3
+
+_FEWEST_FEATURES = 32  # fewer are more likely the logits of other classes
+_SIDES = (56, 84, 112, 168, 224)  # of a backbone's input. Each costs about twice the one before
+_LARGEST_USUAL_SIDE = 112  # unless the model's own is larger
+_IMAGES_FOR_SIZE = 600
+_ACCURACY_TO_SPARE = 0.015
 
 
 def paired(classifier: Classifier, witness: Classifier) -> Classifier:
@@ -30,6 +40,56 @@ def paired(classifier: Classifier, witness: Classifier) -> Classifier:
     second.preprocessing = replace(second.preprocessing, resize=None)  # it sees the model's pixels
 
     return classifier.with_witness(second)
+
+
+def is_a_backbone(witness: Classifier, shape: Shape, n_classes: int) -> bool:
+    """A hub says so. Another network is one if it gives many unnamed values, and not one for each class."""
+    if witness.outputs.features or witness.classes:
+        return witness.outputs.features
+
+    own_shape = (witness.preprocessing.channels or shape[0], *(witness.preprocessing.size or shape[1:]))
+    with suppress(DepthguardError):
+        if witness.profile(own_shape).n_classes == n_classes:
+            return False
+
+    with suppress(DepthguardError):
+        width = witness.as_backbone().profile(own_shape).n_classes
+        return width != n_classes and width >= _FEWEST_FEATURES
+
+    return False
+
+
+def sized_backbone(classifier: Classifier, backbone: Classifier, reference: ImageSet) -> Classifier:
+    """At the smallest input size whose linear head is about as accurate as that of any larger one."""
+    channels = backbone.input_channels
+    sides = [side for side in _SIDES if side <= max(_LARGEST_USUAL_SIDE, *reference.shape[1:])]
+    shapes = [(channels, side, side) for side in sides if _takes(backbone, (channels, side, side))]
+    if len(shapes) < 2 or not len(reference):
+        own_size = backbone.preprocessing.size or reference.shape[1:]
+        return backbone.for_shape(shapes[-1] if shapes else (channels, *own_size))
+
+    images = with_labels(reference[:_IMAGES_FOR_SIZE], classifier)
+    labels = images.y.to(classifier.device)
+    n_classes = classifier.profile(images.shape).n_classes
+
+    def accuracy(shape: Shape) -> float:
+        description = f"Trying the witness at {shape[1]} px"
+        features = images.map(lambda x: backbone(as_input(x, shape)), classifier, description)
+        return cross_validated_accuracy(features, labels, n_classes)
+
+    accuracies = {shape: accuracy(shape) for shape in shapes}
+    enough = max(accuracies.values()) - _ACCURACY_TO_SPARE
+
+    return backbone.for_shape(next(shape for shape in shapes if accuracies[shape] >= enough))
+
+
+def _takes(backbone: Classifier, shape: Shape) -> bool:
+    try:
+        backbone.profile(shape)
+    except DepthguardError:
+        return False
+
+    return True
 
 
 def check_agreement(classifier: Classifier, witness: Classifier, images: ImageSet) -> None:

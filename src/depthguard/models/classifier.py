@@ -113,6 +113,7 @@ class Classifier:
         self.source: Source | None = None
         # A second model for the same classes. It sees the same [0, 1] pixels, under its own normalisation.
         self.witness: Classifier | None = None
+        self.protected: tuple[int, ...] = ()  # the classes that attacks must lead out of, if not any
         self._profiles: dict[tuple[Shape, torch.device, Outputs], Profile] = {}
         self._has_gradients: dict[torch.Size, bool] = {}
 
@@ -203,7 +204,7 @@ class Classifier:
         """A wrapper around the same model, which reads every image at this shape."""
         settled = copy.copy(self)
         settled.preprocessing = self.preprocessing.for_shape(shape)
-        if self.witness is not None:
+        if self.witness is not None and not self.witness.outputs.features:  # a backbone has a size of its own
             settled.witness = self.witness.for_shape(shape)
 
         return settled
@@ -214,6 +215,27 @@ class Classifier:
         paired.witness = witness
 
         return paired
+
+    def with_protected(self, classes: Sequence[int]) -> Self:
+        """A wrapper around the same model, whose attacks lead out of these classes."""
+        directed = copy.copy(self)
+        directed.protected = tuple(classes)
+
+        return directed
+
+    def as_backbone(self) -> Self:
+        """A wrapper around the same model, which gives its features."""
+        backbone = self.with_outputs(replace(self.outputs, features=True))
+        backbone.classes = None
+
+        return backbone
+
+    def require_head(self) -> None:
+        if self.outputs.features:
+            name = self.source.name if self.source else "the model"
+            raise DepthguardError(
+                f"{name} has no trained classification head: choose a fine-tuned one, or make it --witness"
+            )
 
     def with_outputs(self, outputs: Outputs) -> Self:
         """A wrapper around the same model, which reads its outputs in this way."""
@@ -314,7 +336,9 @@ class Classifier:
                     raise no_gradients(first_line(error)) from error
                 raise
 
-        outputs, *_ = find_candidates(returned, len(x), profile.output).values()
+        outputs, *_ = find_candidates(
+            returned, len(x), profile.output, features=self.outputs.features
+        ).values()
 
         skipped = taps.keys() - tapped.keys()
         if skipped:

@@ -90,10 +90,11 @@ class Description:
             described.preprocessing = _as_declared(described.preprocessing, classifier.model)
 
         had = classifier.outputs
-        described.outputs = classifier.outputs_given(
+        given = classifier.outputs_given(
             had.name if self.output is None else self.output,
             had.probabilities if self.probabilities is None else self.probabilities,
         )
+        described.outputs = replace(given, features=had.features)
         if self.classes is not None:
             described.classes = tuple(self.classes)
 

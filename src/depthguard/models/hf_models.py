@@ -30,8 +30,9 @@ def load_hf(name: str, *, trusts_logits: bool = False) -> Classifier:
     with _loading(name, transformers):
         head = _adapters_head(name, transformers)
 
+    is_backbone = False
     if head is None:
-        model, processor = _published(name, transformers, trusts_logits)
+        model, processor, is_backbone = _published(name, transformers, trusts_logits)
     else:
         with _loading(name, transformers):
             model, processor = _adapted(name, transformers, n_classes=len(head))
@@ -53,11 +54,11 @@ def load_hf(name: str, *, trusts_logits: bool = False) -> Classifier:
     classifier = Classifier(model.float(), classes=_class_names(model.config))
     classifier.preprocessing = preprocessing
 
-    return classifier
+    return classifier.as_backbone() if is_backbone else classifier
 
 
-def _published(name: str, transformers: Any, trusts_logits: bool) -> tuple[Any, Any]:
-    """The model and its processor."""
+def _published(name: str, transformers: Any, trusts_logits: bool) -> tuple[Any, Any, bool]:
+    """The model, its processor, and whether its head has no trained weights and was left out."""
     with _loading(name, transformers):
         settings, _ = transformers.PretrainedConfig.get_config_dict(name)
     _refuse_timm(name, settings)
@@ -68,8 +69,16 @@ def _published(name: str, transformers: Any, trusts_logits: bool) -> tuple[Any, 
         model, report = transformers.AutoModelForImageClassification.from_pretrained(name, **_MODEL_OPTIONS)
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
 
-    _require_trained(name, report["missing_keys"])
-    return model, processor
+    is_backbone = any("classifier" in key for key in report["missing_keys"])
+    if not is_backbone:
+        _require_trained(name, report["missing_keys"])
+        return model, processor, False
+
+    # Some heads have a norm of their own. What is missing outside the body does not matter.
+    body = "vision_model" if hasattr(model, "vision_model") else model.base_model_prefix
+    _require_trained(name, [key for key in report["missing_keys"] if key.startswith(f"{body}.")])
+
+    return model.get_submodule(body), processor, True
 
 
 def _adapters_head(name: str, transformers: Any) -> Tensor | None:

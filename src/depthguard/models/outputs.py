@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from numbers import Integral
 from typing import Any, Self
 
@@ -28,6 +29,7 @@ class Outputs:
 
     name: str | None = None  # a position, key or attribute; dots lead into nested ones
     probabilities: bool | None = None
+    features: bool = False  # the model is a backbone, and has no logits
 
     @classmethod
     def given(cls, output: Any, probabilities: Any) -> Self:
@@ -45,8 +47,13 @@ class Outputs:
         )
 
 
-def find_candidates(returned: Any, n_images: int, name: str | None = None) -> dict[str, Tensor]:
-    """The float32 N×k tensors that could be logits, by name. What is called ``logits`` has no rival."""
+def find_candidates(
+    returned: Any, n_images: int, name: str | None = None, *, features: bool = False
+) -> dict[str, Tensor]:
+    """The float32 N×k tensors that could be logits, by name. What is called ``logits`` has no rival.
+
+    With ``features``, it is the first tensor, pooled.
+    """
     path = [] if name is None else name.split(".")
     part = _select(returned, path)
     if _member(part, "logits") is not None:
@@ -54,6 +61,9 @@ def find_candidates(returned: Any, n_images: int, name: str | None = None) -> di
         part = _member(part, "logits")
 
     tensors = dict(_named_tensors(part, path))
+    if features:
+        tensors = {key: pooled(tensor) for key, tensor in islice(tensors.items(), 1)}
+
     candidates = {}
     with_spare_axes = {}  # such as N×1×1×k
     for key, tensor in tensors.items():
@@ -75,6 +85,14 @@ def find_candidates(returned: Any, n_images: int, name: str | None = None) -> di
         )
 
     return candidates
+
+
+def pooled(features: Tensor) -> Tensor:
+    """Of N×T×C tokens, the first and the mean of the rest. Of N×C×H×W maps, each channel's mean."""
+    if features.ndim == 3 and features.shape[1] > 1:
+        return torch.cat([features[:, 0], features[:, 1:].mean(1)], 1)
+
+    return features.mean((2, 3)) if features.ndim == 4 else features
 
 
 def choose(candidates: Mapping[str, Tensor], n_names: int, probabilities: bool | None) -> str:

@@ -51,14 +51,15 @@ def measure_profile(
     keep_freed_memory()
 
     x = torch.rand(4, *shape, generator=generator("trial")).to(device)
-    candidates = find_candidates(_first_run(forward, x), len(x), outputs.name)
+    candidates = find_candidates(_first_run(forward, x), len(x), outputs.name, features=outputs.features)
 
     chosen = choose(candidates, n_names, outputs.probabilities)
 
     def chosen_output(images: Tensor) -> Tensor:
-        return find_candidates(forward(images), len(images), outputs.name)[chosen]
+        return find_candidates(forward(images), len(images), outputs.name, features=outputs.features)[chosen]
 
-    check_kind(chosen_output, x, candidates[chosen], outputs.probabilities)
+    if not outputs.features:
+        check_kind(chosen_output, x, candidates[chosen], outputs.probabilities)
     runs_alone = _depends_on_batch(chosen_output, x, candidates[chosen])
 
     if isinstance(model, Runtime):

@@ -29,11 +29,11 @@ def load_timm(name: str, state: Mapping[str, Tensor] | None) -> Classifier:
     n_classes = _classes_in(state or {}, model.pretrained_cfg.get("classifier"))
     if n_classes not in (None, published_classes):
         model = timm.create_model(_location(name), num_classes=n_classes)
-    if not model.num_classes:
-        raise DepthguardError(f"timm:{name} has no classification head: choose a fine-tuned model")
+    if not model.num_classes and type(model) is timm.models.VisionTransformer:
+        model = timm.create_model(_location(name), pretrained=state is None, dynamic_img_size=True)
 
     try:
-        names = _class_names(timm, model) if model.num_classes == published_classes else None
+        names = _class_names(timm, model) if model.num_classes == published_classes != 0 else None
         preprocessing = _preprocessing(timm.data.resolve_model_data_config(model))
     except (LookupError, TypeError, ValueError) as error:
         raise DepthguardError(
@@ -44,7 +44,7 @@ def load_timm(name: str, state: Mapping[str, Tensor] | None) -> Classifier:
     classifier = Classifier(model, classes=names)
     classifier.preprocessing = preprocessing
 
-    return classifier
+    return classifier if model.num_classes else classifier.as_backbone()
 
 
 def _classes_in(state: Mapping[str, Tensor], heads: str | Sequence[str] | None) -> int | None:

@@ -102,8 +102,8 @@ class Monitor:
 
         signatures = Signatures.join(signed)
         counts = np.diff(np.flatnonzero([*is_first, True]))
-        clients = _one_for_each(client, len(verdicts), "client")
-        tenants = _one_for_each(tenant, len(verdicts), "tenant")
+        clients = one_for_each(client, len(verdicts), "client")
+        tenants = one_for_each(tenant, len(verdicts), "tenant")
 
         with self._lock:
             if parts is not self._fitted:
@@ -172,7 +172,7 @@ def monitor_of(guard: Guard, history: Any) -> Monitor:
     return monitor
 
 
-def _one_for_each(ids: Any, n_images: int, name: str) -> list[Id]:
+def one_for_each(ids: Any, n_images: int, name: str) -> list[Id]:
     if hasattr(ids, "tolist"):
         ids = ids.tolist()
     if not isinstance(ids, list | tuple | range):

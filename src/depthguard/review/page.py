@@ -1,14 +1,19 @@
 """Reading the verdicts, and filling the page's template."""
 
+import base64
+import hashlib
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from importlib.resources import files
 from pathlib import Path
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 from depthguard.atomic import replacing
+from depthguard.data import log_files
 from depthguard.errors import DepthguardError
 from depthguard.evaluation import metrics
 from depthguard.numerics.conformal import check_rate
@@ -17,6 +22,7 @@ from depthguard.review.sources import Placed, read_log, read_scan, timestamp
 from depthguard.review.summary import Summary, Timeline
 
 _SIGNALS_SHOWN = 3
+_COPIES = "files"  # beside the page: images that a log may yet delete, or that have no file of their own
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,7 @@ class ShownRow:
     entry: Placed
     thumbnail: str | None  # a URI
     signals: dict[str, float]  # those that raised the score most
+    file: Path | None  # what a mark names
 
 
 def write_review(source: Path, page: Path, *, most: int, since: str | None, fpr: float | None) -> Summary:
@@ -58,13 +65,17 @@ def write_review(source: Path, page: Path, *, most: int, since: str | None, fpr:
     for probe in probes:
         entries += probe.strip.values()
 
-    found = _logged_exhibits(source, entries) if is_log else _scanned_exhibits(source, entries)
+    copies = page.parent.resolve() / _COPIES
+    found = (_logged_exhibits if is_log else _scanned_exhibits)(source, entries, copies)
     thumbnails = {exhibit.entry.identity: exhibit.thumbnail for exhibit in found}
 
+    script = (files("depthguard.review") / "templates/marks.js").read_text("utf-8")
     template = _environment().get_template("review.html")
     html = template.render(
         source=source.resolve().name,
         is_log=is_log,
+        script=script,
+        script_hash="sha256-" + base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         summary=summary,
         periods=periods,
         exhibits=found[: len(flagged)],
@@ -97,19 +108,35 @@ def _summarise(entries: Iterable[Placed | None], summary: Summary, start: float)
             summary.probes.illustrate(entry)
 
 
-def _logged_exhibits(folder: Path, entries: Sequence[Placed]) -> list[ShownRow]:
+def _logged_exhibits(folder: Path, entries: Sequence[Placed], copies: Path) -> list[ShownRow]:
+    uploads = log_files.uploads(folder)
+
     exhibits = []
     for entry in entries:
         assert entry.sha256 is not None
+        thumbnail = pictures.logged_thumbnail(folder, entry.sha256)
         signals = pictures.logged_signals(folder, entry.sha256)
-        exhibits.append(ShownRow(entry, pictures.logged_thumbnail(folder, entry.sha256), _fired(signals)))
+        kept = uploads.get(entry.sha256) or pictures.logged_pixels(folder, entry.sha256)
+
+        copy = None
+        if thumbnail and kept and entry.flagged:
+            with suppress(FileNotFoundError):  # the running service has just removed it
+                copy = pictures.write_copy(copies, kept.read_bytes(), kept.suffix)
+
+        exhibits.append(ShownRow(entry, thumbnail, _fired(signals), copy))
 
     return exhibits
 
 
-def _scanned_exhibits(scan: Path, entries: Sequence[Placed]) -> list[ShownRow]:
-    thumbnails = pictures.scanned_thumbnails(scan, entries)
-    return [ShownRow(entry, thumbnails.get(entry.input or ""), _fired(entry.signals)) for entry in entries]
+def _scanned_exhibits(scan: Path, entries: Sequence[Placed], copies: Path) -> list[ShownRow]:
+    found = pictures.scanned_pictures(scan, entries, copies)
+
+    exhibits = []
+    for entry in entries:
+        thumbnail, file = found.get(entry.input or "", (None, None))
+        exhibits.append(ShownRow(entry, thumbnail, _fired(entry.signals), file))
+
+    return exhibits
 
 
 def _fired(signals: dict[str, float]) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Finding the images behind verdicts, and making thumbnails that a page can embed."""
 
 import base64
+import hashlib
 import io
 import json
 import math
@@ -15,23 +16,45 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from depthguard.atomic import replacing
 from depthguard.data.archives import is_archive, iter_images
 from depthguard.data.arrays import to_uint8
 from depthguard.data.files import read_readings
 from depthguard.data.finding import open_stack
 from depthguard.data.folders import Strays
+from depthguard.data.log_files import image_path
 from depthguard.data.reading import read_one
 from depthguard.errors import DepthguardError
 from depthguard.models.preprocessing import Preprocessing
 from depthguard.review.sources import Placed
-from depthguard.serving.log_files import image_path
 
 _LARGEST_SIDE = 128
 _ROW_OF_AN_ARRAY = re.compile(r"(.+)\[(\d+)\]", re.DOTALL)
+_PLAIN_PATH = re.compile(r'[^\x00-\x1f\\"\ud800-\udfff]*\S')  # one that a table gives back as it is
+
+Found = tuple[str, Path | None]  # a thumbnail, and the file that a mark names
 
 
 def is_kept(folder: Path, entry: Placed) -> bool:
-    return any(image_path(folder, str(entry.sha256), suffix).exists() for suffix in (".png", ".npy"))
+    return logged_pixels(folder, str(entry.sha256)) is not None
+
+
+def logged_pixels(folder: Path, digest: str) -> Path | None:
+    return next(
+        filter(Path.exists, (image_path(folder, digest, suffix) for suffix in (".png", ".npy"))), None
+    )
+
+
+def write_copy(copies: Path, content: bytes, suffix: str) -> Path:
+    """It is named by its content, so a later review leaves earlier marks true."""
+    copies.mkdir(mode=0o700, exist_ok=True)
+
+    path = copies / f"{hashlib.sha256(content).hexdigest()}{suffix}"
+    if not path.exists():
+        with replacing(path) as file:
+            file.write(content)
+
+    return path
 
 
 def logged_thumbnail(folder: Path, digest: str) -> str | None:
@@ -53,9 +76,9 @@ def logged_signals(folder: Path, digest: str) -> dict[str, float]:
     return {}
 
 
-def scanned_thumbnails(scan: Path, entries: Sequence[Placed]) -> dict[str, str]:
+def scanned_pictures(scan: Path, entries: Sequence[Placed], copies: Path) -> dict[str, Found]:
     """By the input's name, for those that can still be read."""
-    thumbnails = {}
+    found: dict[str, Found] = {}
     rows_by_array: defaultdict[str, set[int]] = defaultdict(set)
     names_by_archive: defaultdict[str, set[str]] = defaultdict(set)
 
@@ -72,28 +95,38 @@ def scanned_thumbnails(scan: Path, entries: Sequence[Placed]) -> dict[str, str]:
             continue
 
         with suppress(ValueError, OSError):
-            thumbnails[name] = _sheet(read_readings(_located(name, scan), Preprocessing()))
+            path = _located(name, scan).resolve()
+            thumbnail = _sheet(read_readings(path, Preprocessing()))
+            is_plain = _PLAIN_PATH.fullmatch(path.as_posix())
+            found[name] = thumbnail, path if is_plain else write_copy(copies, path.read_bytes(), ".image")
 
     for name, rows in rows_by_array.items():
         with suppress(ValueError, OSError):
             for row, pixels in _rows(_located(name, scan), rows):
-                thumbnails[f"{name}[{row}]"] = _thumbnail(read_one(pixels, Preprocessing()))
+                np.save(saved := io.BytesIO(), pixels[None])
+                thumbnail = _thumbnail(read_one(pixels, Preprocessing()))
+                found[f"{name}[{row}]"] = thumbnail, write_copy(copies, saved.getvalue(), ".npy")
 
     for name, wanted in names_by_archive.items():
         with suppress(ValueError, OSError):
-            thumbnails |= _archived_thumbnails(name, _located(name, scan), wanted)
+            found |= _archived_pictures(name, _located(name, scan), wanted, copies)
 
-    return thumbnails
+    return found
 
 
-def _archived_thumbnails(name: str, archive: Path, wanted: set[str]) -> dict[str, str]:
-    """An archive may hold several files of one name."""
-    files = defaultdict(list)
+def _archived_pictures(name: str, archive: Path, wanted: set[str], copies: Path) -> dict[str, Found]:
+    """An archive may hold several files of one name, and no one mark suits those."""
+    members = defaultdict(list)
     for image in iter_images(archive, Strays()):
         if (as_scanned := name + image.name.removeprefix(str(archive))) in wanted:
-            files[as_scanned].append(read_readings(image, Preprocessing()))
+            members[as_scanned].append(image)
 
-    return {as_scanned: _sheet(chain(*readings)) for as_scanned, readings in files.items()}
+    found: dict[str, Found] = {}
+    for as_scanned, images in members.items():
+        thumbnail = _sheet(chain(*(read_readings(image, Preprocessing()) for image in images)))
+        found[as_scanned] = thumbnail, None if images[1:] else write_copy(copies, images[0].content, ".image")
+
+    return found
 
 
 def _located(name: str, scan: Path) -> Path:

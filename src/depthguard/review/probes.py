@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from depthguard.data.log_files import STRIP_IMAGES
 from depthguard.review.sources import Placed
-from depthguard.serving.log_files import STRIP_IMAGES
 
 _MOST_KNOWN = 2000
 _MOST_SHOWN = 20

@@ -9,10 +9,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from depthguard.data import log_files
 from depthguard.errors import DepthguardError, first_line, import_extra
 from depthguard.guard.rows import Cells, Row
 from depthguard.monitor.marks import LINKS
-from depthguard.serving import log_files
 
 _SCAN_COLUMNS = {"input", "label", "p_value", "flagged"}
 _DIGEST = re.compile(r"[0-9a-f]{64}")

@@ -19,13 +19,14 @@ from depthguard import __version__
 from depthguard.errors import DepthguardError, first_line
 from depthguard.guard.guard import Guard
 from depthguard.guard.rows import Cells, Row
-from depthguard.guard.verdicts import merge_readings, most_suspicious
+from depthguard.guard.verdicts import merge_readings
 from depthguard.serving import forms, protocol
 from depthguard.serving.admission import Capacity, Share, check_token
 from depthguard.serving.batching import CheckFailed
 from depthguard.serving.callers import UrlOptions, read_query, sender_of
 from depthguard.serving.checker import Checker
 from depthguard.serving.decoding import decode_form, decode_tensor
+from depthguard.serving.explainer import Explainer
 from depthguard.serving.metrics import CountRequests, Metrics
 from depthguard.serving.monitoring.queue import MonitorQueue
 from depthguard.serving.monitoring.store import LocalStore, Store
@@ -85,6 +86,7 @@ class _Service:
         if settings.log is not None:
             log = VerdictLog(settings.log, settings.log_mb * 2**20, settings.log_images_mb * 2**20)
             self._recorder = Recorder(log, has_monitor=settings.monitor)
+            self._explainer = Explainer(self._recorder)
 
         self._monitor = None
         if settings.monitor:
@@ -103,6 +105,7 @@ class _Service:
         self.checker.warm_up()
         if self._recorder is not None:
             self._recorder.log.open()
+            self._recorder.log.start_flushing()
         if self._monitor is not None:
             self._monitor.adopt(self.checker.guard)
 
@@ -133,7 +136,8 @@ class _Service:
         if self._monitor is not None:
             await self._monitor.close()
         if self._recorder is not None:
-            await self._recorder.close()
+            await self._explainer.finish()
+            await asyncio.to_thread(self._recorder.log.close)
 
     async def live(self, _: Request) -> Response:
         return JSONResponse({"live": True})
@@ -195,7 +199,7 @@ class _Service:
             checked = await self._check(request, checker, inference.submission, share, query)
 
         content, headers = protocol.encode(name, inference, self._answer(checked, query))
-        return Response(content, headers=headers | self._record(request, checked, inference.id))
+        return Response(content, headers=headers | self._record(request, checker, checked, inference.id))
 
     async def check(self, request: Request) -> Response:
         check_token(request, self._settings)
@@ -210,7 +214,7 @@ class _Service:
             checked = await self._check(request, checker, submission, share, query)
 
         results = [self._result(row, query) for row in self._answer(checked, query)]
-        return JSONResponse({"results": results}, headers=self._record(request, checked))
+        return JSONResponse({"results": results}, headers=self._record(request, checker, checked))
 
     def _checker_of(self, guard: Guard) -> Checker:
         released = None if self._monitor is None else self._monitor.released
@@ -243,19 +247,13 @@ class _Service:
             "fpr": checker.guard.fpr,
             "guard": checker.checksum,
         }
-        rows = []
-        for image in range(len(verdicts)):
-            marked = {"probing": False} if marks is None else marks.cells(image)
-            name = submission.names[image] if submission.names else None
-            rows.append(Row.of(verdicts, image, input=name, monitored=marks is not None, **marked, **shared))
-
-        return Checked(submission, checker, rows, most_suspicious(by_reading, submission.counts), marks)
+        return Checked(submission, checker.preprocessing, by_reading, marks, shared)
 
     def _answer(self, checked: Checked, query: UrlOptions) -> Sequence[Row]:
         """The log keeps the guard's own verdicts. A caller without scores is not told a mark from a flag."""
         if self._settings.hides_scores:
             return [replace(row, flagged=True) if row.probing else row for row in checked.rows]
-        if query.fpr == checked.checker.guard.fpr:
+        if query.fpr == checked.shared["fpr"]:
             return checked.rows
 
         return [replace(row, flagged=cast(float, row.p_value) <= query.fpr) for row in checked.rows]
@@ -263,13 +261,16 @@ class _Service:
     def _history_counts(self) -> dict[str, int]:
         return {} if self._monitor is None else self._monitor.counts
 
-    def _record(self, request: Request, checked: Checked, given_id: str | None = None) -> dict[str, str]:
+    def _record(
+        self, request: Request, checker: Checker, checked: Checked, given_id: str | None = None
+    ) -> dict[str, str]:
         """Log the verdicts, and give the header by which the caller can find them there."""
         if self._recorder is None:
             return {}
 
         request_id = given_id or request.headers.get(_REQUEST_ID) or secrets.token_hex(8)
-        self._recorder.record(request, request_id, checked)
+        address = request.client.host if request.client else None
+        self._explainer.add(checker, self._recorder.record(checked, request_id, address))
 
         return {_REQUEST_ID: request_id} if _PLAIN_ID.fullmatch(request_id) else {}
 

@@ -1,23 +1,19 @@
 """What goes into the log for each answer: a line for each verdict, and the images that deserve a look."""
 
-import asyncio
-import logging
-import math
-import time
-from collections import deque
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from starlette.requests import Request
 
-from depthguard.errors import first_line
+from depthguard.data.log_files import STRIP_IMAGES
 from depthguard.guard.rows import Row
+from depthguard.guard.verdicts import Verdicts, merge_readings, most_suspicious
+from depthguard.models.preprocessing import Preprocessing
 from depthguard.monitor.marks import LINKS, Marks
-from depthguard.serving.checker import Checker
-from depthguard.serving.log_files import STRIP_IMAGES
 from depthguard.serving.submissions import Submission
 from depthguard.serving.verdict_log import VerdictLog
 
@@ -30,73 +26,87 @@ _MONITOR_COLUMNS = ("tenant", "monitored", "probing", "marked_by", "cluster")
 _LONGEST_TEXT = 256  # characters of what a sender chose
 _MOST_STRIPS = 4096  # whose images are counted
 
-_BACKLOG = 256  # flagged images that wait to be explained
-_BATCH = 16
-_REST = 100  # times the work of explaining, while requests keep coming
-_QUIET_SECONDS = 0.25
-
-_log = logging.getLogger("depthguard")
-
 
 @dataclass(frozen=True)
 class Checked:
     submission: Submission
-    checker: Checker
-    rows: Sequence[Row]  # one for each image
-    worst: np.ndarray  # the most suspicious reading of each image
+    preprocessing: Preprocessing
+    by_reading: Verdicts
     marks: Marks | None  # None if there is no monitor, or it was not consulted
+    shared: dict[str, Any]  # the cells that all its rows have
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        """One for each image."""
+        verdicts = merge_readings(self.by_reading, self.submission.counts)
+        names = self.submission.names
+
+        rows = []
+        for image in range(len(verdicts)):
+            marked = {"probing": False} if self.marks is None else self.marks.cells(image)
+            name = names[image] if names else None
+            rows.append(
+                Row.of(verdicts, image, input=name, monitored=self.marks is not None, **marked, **self.shared)
+            )
+
+        return rows
 
 
 @dataclass(frozen=True)
-class _Unexplained:
-    checker: Checker
+class Flagged:
+    """An image whose signals the log still lacks."""
+
     digest: str
-    image: np.ndarray
+    reading: np.ndarray  # its most suspicious one
 
 
 class Recorder:
-    """Signals take a second check, so they are found afterwards, in time that the model can spare."""
+    """Threads may share it."""
 
     def __init__(self, log: VerdictLog, *, has_monitor: bool) -> None:
         self.log = log
 
         self._columns = _COLUMNS + _MONITOR_COLUMNS if has_monitor else _COLUMNS
         self._strips: dict[object, set[str]] = {}  # the hashes kept of each probe; the last seen comes last
-        self._backlog: deque[_Unexplained] = deque(maxlen=_BACKLOG)
-        self._explaining: asyncio.Task[None] | None = None
-        self._last_answer = -math.inf
+        self._counting = threading.Lock()
 
-    def record(self, request: Request, request_id: str, checked: Checked) -> None:
-        checker = checked.checker
+    def record(self, checked: Checked, request_id: str, address: str | None = None) -> list[Flagged]:
         submission = checked.submission
+        may_be_png = checked.preprocessing.keeps_sized_files
 
-        address = request.client.host[:_LONGEST_TEXT] if request.client else None
+        address = _cut(address)
         shared: dict[str, Any] = {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
-            "request_id": request_id[:_LONGEST_TEXT],
+            "request_id": _cut(request_id),
             "address": address,
         }
 
+        flagged = []
         for image, (row, digest) in enumerate(zip(checked.rows, submission.digests, strict=True)):
-            name = row.input and row.input[:_LONGEST_TEXT]
-            logged = replace(
-                row, input=name, client=row.client or address, index=image, sha256=digest, **shared
-            )
+            sender: dict[str, Any] = {
+                "input": _cut(row.input),
+                "client": _cut(row.client) or address,
+                "tenant": _cut(row.tenant),
+            }
+            logged = replace(row, index=image, sha256=digest, **(sender | shared))
             self.log.add_line(logged.cells(self._columns))
 
             is_in_a_strip = self._joins_a_strip(row, digest)
             if row.flagged:
-                self._keep(checker, digest, submission.readings[checked.worst[image]].copy())
+                flagged.append(Flagged(digest, _worst_reading(checked, image)))
+                self.log.add_image(digest, flagged[-1].reading, may_be_png=may_be_png)
             elif is_in_a_strip:
-                self._keep_pixels(checker, digest, _marked_reading(checked, image).copy())
+                self.log.add_image(digest, _marked_reading(checked, image), may_be_png=may_be_png)
 
-        self._last_answer = time.monotonic()
+            if row.flagged and submission.files and (content := submission.files[image]):
+                self.log.add_upload(digest, content, row.input or "")
 
-    async def close(self) -> None:
-        if self._explaining is not None:
-            await self._explaining
+        return flagged
 
-        await asyncio.to_thread(self.log.close)
+    def add_signals(self, flagged: Sequence[Flagged], explained: Verdicts, checksum: str | None) -> None:
+        for image, item in enumerate(flagged):
+            row = Row.of(explained, image, guard=checksum)
+            self.log.add_signals(item.digest, row.cells(["guard", "signals"]))
 
     def _joins_a_strip(self, row: Row, digest: str) -> bool:
         """Only a probe's first images are kept, so that its thousands push no flagged image out."""
@@ -104,58 +114,31 @@ class Recorder:
             return False
 
         probe = row.cluster if row.marked_by == LINKS else (row.tenant, row.client)
-        kept = self._strips.pop(probe, set())
-        self._strips[probe] = kept
-        if len(self._strips) > _MOST_STRIPS:
-            del self._strips[next(iter(self._strips))]
+        with self._counting:
+            kept = self._strips.pop(probe, set())
+            self._strips[probe] = kept
+            if len(self._strips) > _MOST_STRIPS:
+                del self._strips[next(iter(self._strips))]
 
-        if len(kept) == STRIP_IMAGES or digest in kept:
-            return False
+            if len(kept) == STRIP_IMAGES or digest in kept:
+                return False
 
-        kept.add(digest)
-        return True
+            kept.add(digest)
+            return True
 
-    def _keep_pixels(self, checker: Checker, digest: str, image: np.ndarray) -> None:
-        self.log.add_image(digest, image, may_be_png=checker.preprocessing.keeps_sized_files)
 
-    def _keep(self, checker: Checker, digest: str, image: np.ndarray) -> None:
-        self._keep_pixels(checker, digest, image)
-        if not checker.signals:
-            return
+def _cut(text: str | None) -> str | None:
+    return text and text[:_LONGEST_TEXT]
 
-        self._backlog.append(_Unexplained(checker, digest, image))
-        if self._explaining is None or self._explaining.done():
-            self._explaining = asyncio.create_task(self._explain_backlog())
 
-    async def _explain_backlog(self) -> None:
-        while self._backlog:
-            batch = [self._backlog.popleft()]
-            while self._backlog and len(batch) < _BATCH and self._backlog[0].checker is batch[0].checker:
-                batch.append(self._backlog.popleft())
+def _worst_reading(checked: Checked, image: int) -> np.ndarray:
+    row = most_suspicious(checked.by_reading, checked.submission.counts)[image]
 
-            try:
-                seconds = await self._explain(batch)
-            except Exception as error:
-                _log.error("cannot find the signals of flagged images (%s)", first_line(error))
-                continue
-
-            resume_at = time.monotonic() + _REST * seconds
-            while time.monotonic() < min(resume_at, self._last_answer + _QUIET_SECONDS + seconds):
-                await asyncio.sleep(_QUIET_SECONDS / 5)
-
-    async def _explain(self, batch: list[_Unexplained]) -> float:
-        checker = batch[0].checker
-        verdicts, seconds = await checker.explain(np.stack([item.image for item in batch]))
-
-        for image, item in enumerate(batch):
-            row = Row.of(verdicts, image, guard=checker.checksum)
-            self.log.add_signals(item.digest, row.cells(["guard", "signals"]))
-
-        return seconds
+    return checked.submission.readings[row].copy()
 
 
 def _marked_reading(checked: Checked, image: int) -> np.ndarray:
     assert checked.marks is not None
     first = sum(checked.submission.counts[:image])
 
-    return checked.submission.readings[first + int(checked.marks.reading[image])]
+    return checked.submission.readings[first + int(checked.marks.reading[image])].copy()

@@ -12,3 +12,4 @@ class Submission:
     counts: Sequence[int]  # of readings, for each image
     digests: Sequence[str]  # the SHA-256 of each image as it was sent; empty if there is no log
     names: Sequence[str] = ()  # of files
+    files: Sequence[bytes] = ()  # as they were sent; empty if there is no log

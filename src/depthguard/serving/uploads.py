@@ -40,8 +40,10 @@ def decode(boundary: bytes, body: bytes, preprocessing: Preprocessing, settings:
         readings += found
         counts.append(len(found))
 
-    digests = [hashlib.sha256(file.content).hexdigest() for file in files] if settings.log else []
-    return Submission(torch.stack(readings).numpy(), counts, digests, [part.name for part in parts])
+    contents = [file.content for file in files] if settings.log else []
+    digests = [hashlib.sha256(content).hexdigest() for content in contents]
+
+    return Submission(torch.stack(readings).numpy(), counts, digests, [part.name for part in parts], contents)
 
 
 def _is_a_file(part: forms.FormPart, preprocessing: Preprocessing) -> bool:

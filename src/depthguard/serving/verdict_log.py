@@ -1,4 +1,4 @@
-"""The log of verdicts and flagged images. Its own thread writes it, so the disk never delays an answer."""
+"""The log of verdicts and flagged images. What is added waits in memory for the next flush."""
 
 import json
 import logging
@@ -17,9 +17,9 @@ import numpy as np
 from PIL import Image
 
 from depthguard.atomic import private
+from depthguard.data import log_files
 from depthguard.errors import DepthguardError, first_line
 from depthguard.guard.rows import Cells
-from depthguard.serving import log_files
 
 _MOST_LINES = 50_000  # that wait for the disk
 _MOST_IMAGE_BYTES = 2**27  # likewise
@@ -49,7 +49,9 @@ class VerdictLog:
 
         self._lines: deque[Cells] = deque()
         self._images: deque[tuple[str, np.ndarray, bool]] = deque()
+        self._uploads: deque[tuple[Path, bytes]] = deque()
         self._signals: deque[tuple[str, Cells]] = deque(maxlen=_MOST_LINES)
+        self._flushing = threading.Lock()
         self._wake = threading.Event()
         self._is_closing = False
         self._thread = threading.Thread(target=self._work, name="depthguard-log", daemon=True)
@@ -74,6 +76,8 @@ class VerdictLog:
             with suppress(OSError):
                 _cut_torn_line(path)
 
+    def start_flushing(self) -> None:
+        """From a thread of its own, until ``close``, so that the disk never delays an answer."""
         self._thread.start()
 
     def close(self) -> None:
@@ -98,16 +102,48 @@ class VerdictLog:
         self._images.append((digest, image, may_be_png))
         self._notify()
 
+    def add_upload(self, digest: str, content: bytes, name: str) -> None:
+        """A file that would push out more than a tenth of the others is not kept."""
+        waiting = sum(len(content) for _, content in self._uploads.copy())
+        if waiting >= _MOST_IMAGE_BYTES or len(content) > self._image_limit // _PARTS:
+            self.dropped["images"] += 1
+            return
+
+        self._uploads.append((log_files.upload_path(self._folder, digest, name), content))
+        self._notify()
+
     def add_signals(self, digest: str, record: Cells) -> None:
         self._signals.append((digest, record))
         self._notify()
+
+    def flush(self) -> None:
+        with self._flushing:
+            self._write_lines()
+            for _ in range(len(self._images)):
+                digest, image, may_be_png = self._images.popleft()
+                with self._surviving("images", 1):
+                    suffix, content = _encoded(image, may_be_png)
+                    self._keep(log_files.image_path(self._folder, digest, suffix), content)
+                self._write_lines()
+
+            for _ in range(len(self._uploads)):
+                with self._surviving("images", 1):
+                    self._keep(*self._uploads.popleft())
+                self._write_lines()
+
+            for _ in range(len(self._signals)):
+                digest, record = self._signals.popleft()
+                with self._surviving("images", 0):
+                    self._keep(
+                        log_files.image_path(self._folder, digest, ".json"), json.dumps(record).encode()
+                    )
 
     def _notify(self) -> None:
         if not self._wake.is_set():
             self._wake.set()
 
     def _work(self) -> None:
-        while self._lines or self._images or self._signals or not self._is_closing:
+        while self._lines or self._images or self._uploads or self._signals or not self._is_closing:
             self._wake.wait()
             time.sleep(_LINGER_SECONDS)
             if not self._is_closing:
@@ -115,17 +151,7 @@ class VerdictLog:
             if self._is_closing:  # close() may have come just before the line above
                 self._wake.set()
 
-            self._write_lines()
-            for _ in range(len(self._images)):
-                digest, image, may_be_png = self._images.popleft()
-                with self._surviving("images", 1):
-                    self._keep(digest, *_encoded(image, may_be_png))
-                self._write_lines()
-
-            for _ in range(len(self._signals)):
-                digest, record = self._signals.popleft()
-                with self._surviving("images", 0):
-                    self._keep(digest, ".json", json.dumps(record).encode())
+            self.flush()
 
     def _write_lines(self) -> None:
         while self._lines:
@@ -155,8 +181,7 @@ class VerdictLog:
 
         self._segment_bytes += len(text)
 
-    def _keep(self, digest: str, suffix: str, content: bytes) -> None:
-        path = log_files.image_path(self._folder, digest, suffix)
+    def _keep(self, path: Path, content: bytes) -> None:
         size = _on_disk(len(content))
         if size > self._image_limit:
             raise OSError("an image is larger than the limit for all")
@@ -179,10 +204,10 @@ class VerdictLog:
 
     def _make_folders(self) -> None:
         """Private, since they hold users' images and the guard's scores."""
-        images = self._folder / log_files.IMAGES
-        if not images.is_dir():
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            images.mkdir(mode=0o700, exist_ok=True)
+        for kept in (self._folder / log_files.IMAGES, self._folder / log_files.UPLOADS):
+            if not kept.is_dir():
+                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                kept.mkdir(mode=0o700, exist_ok=True)
 
     @contextmanager
     def _surviving(self, kind: str, count: int) -> Iterator[None]:

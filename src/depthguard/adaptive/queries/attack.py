@@ -3,6 +3,8 @@
 - oars: the queries are the candidates themselves, under as much noise as it takes to stop the marks.
 - disguise: the search runs on one disguise of the image, and pays no heed to its marks.
 - spread: the disguise is drawn again every few queries, and after a mark.
+- scatter: for a service that refuses marked queries. Every few queries get a disguise that is unlike the
+  others, so that no cluster grows large enough to be marked.
 """
 
 import math
@@ -12,7 +14,7 @@ from typing import Literal, get_args
 
 from torch import Tensor
 
-from depthguard.adaptive.queries.disguises import Disguise
+from depthguard.adaptive.queries.disguises import Disguise, Scattered
 from depthguard.adaptive.queries.oracle import Oracle
 from depthguard.adaptive.queries.runs import RunOutcome, play
 from depthguard.adaptive.queries.searches import SEARCHES
@@ -20,10 +22,10 @@ from depthguard.adaptive.queries.sender import Conduct, Sender
 from depthguard.adaptive.queries.tries import Tries
 from depthguard.numerics.noise import generator, image_ids
 
-Tactic = Literal["oars", "disguise", "spread"]
+Tactic = Literal["oars", "disguise", "spread", "scatter"]
 TACTICS: tuple[Tactic, ...] = get_args(Tactic)
 
-_VIEW_LASTS = 6  # queries, for `spread`
+_VIEW_LASTS = 6  # queries, for `spread` and `scatter`
 _REAL_TRIES = 12  # about as many as a monitor lets pass
 _SHORT_GAP = 3
 
@@ -40,12 +42,15 @@ class QueryAttack:
     def run(
         self, oracle: Oracle, x: Tensor, y: Tensor, disguises: Sequence[Disguise] | None = None
     ) -> list[RunOutcome]:
-        """One run on each 8-bit image. All tactics but `oars` need a disguise for each."""
+        """One run on each 8-bit image. `disguise` and `spread` need a disguise for each."""
         x = x.cpu()
         runs = []
 
         for row, image_id in enumerate(image_ids(x).tolist()):
             disguise = Disguise() if disguises is None or self.tactic == "oars" else disguises[row]
+            if self.tactic == "scatter":
+                disguise = Scattered()
+
             rng = generator("queries", self.seed, image_id)
             sender = Sender(x[row : row + 1], int(y[row]), self.eps, self._conduct(disguise), f"{row}", rng)
 
@@ -55,7 +60,7 @@ class QueryAttack:
         return play(oracle, runs, x, eps=self.eps, queries=self.queries)
 
     def _conduct(self, disguise: Disguise) -> Conduct:
-        is_spread = self.tactic == "spread" and disguise != Disguise()
+        is_spread = self.tactic in ("spread", "scatter") and disguise != Disguise()
 
         return Conduct(
             disguise,

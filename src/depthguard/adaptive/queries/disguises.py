@@ -15,6 +15,12 @@ _LARGE_STRIDE = 32
 _LARGE_SIDE = 128
 _WOBBLE = 0.4  # by which a warp may exceed its size, so that no search fits a few views
 
+# Of a scattered view.
+_LEAST_WARP = 0.15
+_MOST_WARP = 0.35
+_MOST_ROTATION = 20
+_MOST_SHIFT = 0.2
+
 
 @dataclass(frozen=True)
 class Disguise:
@@ -52,6 +58,23 @@ class Disguise:
             image = image + self.noise * gaussian_field(image, 1, rng)
 
         return image + self.brightness
+
+
+@dataclass(frozen=True)
+class Scattered(Disguise):
+    """Each view is a disguise of its own, far from the image and from most other views."""
+
+    def draw(self, rng: Generator) -> Disguise:
+        turn, axis, size, mirror, side = torch.rand(5, generator=rng).tolist()
+        size = _LEAST_WARP + size * (_MOST_WARP - _LEAST_WARP)
+
+        return Disguise(
+            rotation=(2 * turn - 1) * _MOST_ROTATION,
+            stretch=size * math.cos(2 * math.pi * axis),
+            shear=size * math.sin(2 * math.pi * axis),
+            mirror=mirror < 0.5,
+            shift=(2 * side - 1) * _MOST_SHIFT,
+        )
 
 
 def gaussian_field(image: Tensor, spacing: float, rng: Generator) -> Tensor:

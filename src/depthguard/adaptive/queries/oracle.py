@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from depthguard.adaptive.defence import Defence
+from depthguard.attacks.direction import merged_logits
 from depthguard.attacks.problem import CLEARANCE, margin
 from depthguard.guard.guard import Guard, fitted
 from depthguard.guard.scoring import finite_scores
@@ -97,7 +98,7 @@ def guarded(guard: Guard) -> Judge:
     def judge(x: Tensor) -> Judged:
         batches = x.to(classifier.device).split(classifier.profile(x.shape[1:]).batch_size)
         with classifier.in_use():
-            scored = [parts.detector.score(classifier, batch) for batch in batches]
+            scored = [parts.scorer.score(classifier, batch) for batch in batches]
 
         logits = torch.cat([part.logits.detach().cpu() for part in scored])
         scores = torch.cat([finite_scores(part).cpu() for part in scored])
@@ -105,7 +106,7 @@ def guarded(guard: Guard) -> Judge:
 
         excess = ((scores - thresholds[labels]) / defence.spread).clamp_max(_MOST_EXCESS)
         p_values = torch.from_numpy(calibration.p_values(scores.numpy(), labels.numpy()))
-        return Judged(logits, excess, p_values, p_values <= guard.fpr)
+        return Judged(merged_logits(logits, classifier.protected), excess, p_values, p_values <= guard.fpr)
 
     return judge
 

@@ -80,8 +80,10 @@ def nes(sender: Sender, tries: Tries, queries: int) -> Run:
             sender.move_on()
             move = _NES_SIGMA * _random_move(sender)
             ahead = yield from sender.probe(current + move)
+            view = sender.view
             behind = yield from sender.probe(current - move)
-            gradient += _rise(behind, ahead, tries.depth, is_wrong) * move
+            if sender.view is view:
+                gradient += _rise(behind, ahead, tries.depth, is_wrong) * move
 
         current, velocity = ascend(x, current, velocity, -gradient, INF, sender.eps, _NES_STEP, _MOMENTUM)
 

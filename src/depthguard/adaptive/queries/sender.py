@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from torch import Generator, Tensor
 
-from depthguard.adaptive.queries.disguises import Disguise, gaussian_field
+from depthguard.adaptive.queries.disguises import Disguise, Scattered, gaussian_field
 from depthguard.adaptive.queries.oracle import Answer, Client, Query
 from depthguard.adaptive.queries.runs import Asking
 from depthguard.attacks.budgets import within
@@ -48,7 +48,7 @@ class Sender:
 
         self.sent = 0
         self.noise = 0.0
-        self._view = conduct.disguise.draw(rng)
+        self.view = conduct.disguise.draw(rng)
         self._view_since = 0
         self._is_burnt = False
 
@@ -69,20 +69,23 @@ class Sender:
         if not (is_due or has_to_restart):
             return False
 
-        self._view = self.conduct.disguise.draw(self.rng)
+        self.view = self.conduct.disguise.draw(self.rng)
         self._view_since = self.sent
         self._is_burnt = False
         return True
 
     def probe(self, candidate: Tensor) -> Asking[Answer]:
-        """Ask about a candidate in disguise. If it is refused, ask again with new noise."""
+        """Ask about a candidate in disguise. If it is refused, ask again in a new view or noise."""
         while True:
-            shown = self._view.show(candidate, self.rng)
+            shown = self.view.show(candidate, self.rng)
             answer = yield from self._send(self._shaded(shown, self.noise))
 
             self._is_burnt |= answer.marked
-            if self.conduct.adapts or answer.refused:
+            if answer.refused and isinstance(self.conduct.disguise, Scattered):
+                self.move_on()
+            elif self.conduct.adapts or answer.refused:
                 self._adapt(answer.marked)
+
             if not answer.refused:
                 return answer
 

@@ -5,7 +5,7 @@ combines several tests, of which novelty is one.
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -20,11 +20,17 @@ from depthguard.detectors.fusion.tails import TailProbability
 from depthguard.numerics.noise import generator
 
 _GIVEN_SHARE = 0.25  # the least share of the attacks' weight that goes to the user's own
+_MARKED_SHARE = 0.25  # likewise, of the honest edits' weight, to the images that were marked honest
 _ATTACKS_WEIGHT = 0.5  # against 1 for the clean and the edited images together
 _GROUP_WIDTH = 8  # to the novelty score, a wider group counts as this many signals
 
+_USERS_ATTACKS = ("given", "marked as attacks")
+
 # What each ensemble learns from, and the noise on its inputs.
-_ENSEMBLES = {"committee": (("render", "listed", "given"), 0.5), "specialist": (("listed", "given"), 0.25)}
+_ENSEMBLES = {
+    "committee": (("render", "listed", *_USERS_ATTACKS), 0.5),
+    "specialist": (("listed", *_USERS_ATTACKS), 0.25),
+}
 
 
 @dataclass(frozen=True)
@@ -55,10 +61,10 @@ class Combiner:
 
         ``support`` is the support test's share of the false alarms.
         """
-        values = torch.cat([part.values for part in evidence.parts])
+        values = evidence.values
         sources = torch.cat([part.sources for part in evidence.parts])
-        clean = _of_kind(evidence, ["clean"])
-        ordinary = _of_kind(evidence, ["clean", "honest"])
+        clean = evidence.of_kind("clean")
+        ordinary = evidence.of_kind("clean", "honest", "marked honest")
 
         # A signal that hardly varies on clean images must not be magnified without bound.
         centre = values[clean].mean(0)
@@ -74,8 +80,8 @@ class Combiner:
         ensembles = {}
         statistics = {"novelty": strangeness}
         for name, (kinds, jitter) in _ENSEMBLES.items():
-            attacked = _of_kind(evidence, kinds)
-            if attacked.any() and (name == "committee" or _of_kind(evidence, ["render"]).any()):
+            attacked = evidence.of_kind(*kinds)
+            if attacked.any() and (name == "committee" or evidence.of_kind("render").any()):
                 weights = _weights(evidence, attacked)
                 rng = generator(key, name)
                 ensemble, votes = train_ensemble(
@@ -111,10 +117,6 @@ def _standardised(values: Tensor, centre: Tensor, scale: Tensor) -> Tensor:
     return 2 * torch.asinh((values - centre) / (2 * scale))
 
 
-def _of_kind(evidence: Evidence, kinds: Collection[str]) -> Tensor:
-    return torch.cat([torch.full((len(part.values),), part.kind in kinds) for part in evidence.parts])
-
-
 def _importance(evidence: Evidence) -> Tensor:
     widths = evidence.widths.values()
 
@@ -123,15 +125,22 @@ def _importance(evidence: Evidence) -> Tensor:
 
 def _weights(evidence: Evidence, attacked: Tensor) -> Tensor:
     """How often each row is drawn in training. Attacks outside ``attacked`` never are."""
-    given = _of_kind(evidence, ["given"])
-    generated = (attacked & ~given).sum()
-    boost = (_GIVEN_SHARE / (1 - _GIVEN_SHARE) * generated / given.sum().clamp_min(1)).clamp_min(1)
-    attacks = torch.where(given, boost, 1.0) * attacked
+    clean = evidence.of_kind("clean")
+    honest = _boosted(
+        evidence.of_kind("honest", "marked honest"), evidence.of_kind("marked honest"), _MARKED_SHARE
+    )
+    attacks = _boosted(attacked, evidence.of_kind(*_USERS_ATTACKS), _GIVEN_SHARE)
 
-    clean = _of_kind(evidence, ["clean"])
-    honest = _of_kind(evidence, ["honest"])
+    return (clean / clean.sum() + honest) / 2 + _ATTACKS_WEIGHT * attacks
 
-    return (clean / clean.sum() + honest / honest.sum()) / 2 + _ATTACKS_WEIGHT * attacks / attacks.sum()
+
+def _boosted(rows: Tensor, given: Tensor, share: float) -> Tensor:
+    """Weights for the ``rows`` that sum to 1, of which the ``given`` ones have at least this share."""
+    generated = (rows & ~given).sum()
+    boost = (share / (1 - share) * generated / given.sum().clamp_min(1)).clamp_min(1)
+    weights = torch.where(given, boost, 1.0) * rows
+
+    return weights / weights.sum()
 
 
 def _support_column(evidence: Evidence) -> int | None:

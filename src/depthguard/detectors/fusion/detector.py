@@ -3,15 +3,18 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
+import torch
 from torch import Tensor
 
 from depthguard import specs
 from depthguard.detectors.base import Detector, FitContext, Scored
 from depthguard.detectors.fusion import examples
 from depthguard.detectors.fusion.combiner import ON_PHOTOGRAPHS, USUAL, Combiner, shapley_values
-from depthguard.detectors.fusion.evidence import Evidence, gather
+from depthguard.detectors.fusion.evidence import MARKS, Evidence, gather
+from depthguard.detectors.fusion.feedback import FeedbackEffect, most_suspicious_readings
 from depthguard.detectors.fusion.forecast import announce
 from depthguard.detectors.fusion.groups.base import GroupSetup, fit_cache
 from depthguard.detectors.fusion.groups.counter import curvature_along
@@ -20,7 +23,8 @@ from depthguard.detectors.fusion.held_out import HeldOut
 from depthguard.detectors.fusion.honest_edits import TRAINED_EDITS
 from depthguard.detectors.fusion.patches import PatchBasis
 from depthguard.detectors.fusion.renders.render import family_of
-from depthguard.detectors.fusion.signals import GROUPS, Signals
+from depthguard.detectors.fusion.signals import GROUPS, Signals, groups_for, measure
+from depthguard.detectors.fusion.stages import Gate, Stages
 from depthguard.detectors.mix import nothing_to_learn
 from depthguard.errors import DepthguardError, warn
 from depthguard.models.classifier import Classifier, input_gradient
@@ -30,6 +34,7 @@ from depthguard.specs import Count, Index, Names, Reader
 _MOST_IMAGES = 5000
 _BASIS_IMAGES = 512
 _SUPPORT = 0.1  # the support test's share of the false alarms
+_DOUBT = 0.3  # the share of clean images that reach the second stage
 _EFFORTS = {"quick": 0.3, "normal": 1.0, "thorough": 3.0}
 
 _WEAKER = (
@@ -39,6 +44,7 @@ _WEAKER = (
 
 Effort = Literal["quick", "normal", "thorough"]
 Support = Annotated[float, Reader("a number from 0 to 0.95", specs.number, lambda share: 0 <= share <= 0.95)]
+Doubt = Annotated[float, Reader("a number over 0, up to 1", specs.number, lambda share: 0 < share <= 1)]
 
 
 @dataclass
@@ -50,6 +56,8 @@ class FusionClean(Detector):
     families: list[str]  # all that the training attacks are, or resemble
     edits: list[str]
     held_out: HeldOut | None
+    gate: Gate | None
+    feedback: FeedbackEffect | None
 
     fewest_per_class = FEWEST_PER_CLASS
     uses_witness = True
@@ -65,6 +73,7 @@ class FusionClean(Detector):
         steps: Index = 0,
         effort: Effort = "normal",
         support: Support | None = None,
+        doubt: Doubt = _DOUBT,
     ) -> Self:
         context = replace(context, clean=context.clean[:_MOST_IMAGES])
         no_gradients = None if context.stand_in else GROUPS["counter"].obstacle(context)
@@ -80,6 +89,7 @@ class FusionClean(Detector):
         batches = examples.clean_batches(context, _EFFORTS[effort])
         if cls.uses_attacks:
             batches += examples.attack_batches(context, _EFFORTS[effort], gradients=not no_gradients)
+        batches += examples.marked_batches(context)
         if cls.uses_attacks and no_gradients:
             left_out.append(
                 f"gradient attacks in training, as {no_gradients}; add --stand-in or --adversarial"
@@ -91,10 +101,10 @@ class FusionClean(Detector):
         setup = GroupSetup(context, basis, fit_cache(context), views, steps, _EFFORTS[effort])
 
         with following(announce(setup, groups, batches) if is_reported() else {}):
-            measure = Signals(basis, [GROUPS[name].fit(setup) for name in groups])
-            evidence = gather(context, measure, batches, setup.cache)
+            fitted = Signals(basis, [groups_for(context.classifier)[name].fit(setup) for name in groups])
+            evidence = gather(context, fitted, batches, setup.cache)
 
-        return cls._learn(context, measure, evidence, left_out, support)
+        return cls._learn(context, fitted, evidence, left_out, support, doubt)
 
     @classmethod
     def _asked_groups(
@@ -119,7 +129,13 @@ class FusionClean(Detector):
 
     @classmethod
     def _learn(
-        cls, context: FitContext, signals: Signals, evidence: Evidence, left_out: list[str], support: float
+        cls,
+        context: FitContext,
+        signals: Signals,
+        evidence: Evidence,
+        left_out: list[str],
+        support: float,
+        doubt: float,
     ) -> Self:
         if not all(part.values.isfinite().all() for part in evidence.parts if part.kind == "clean"):
             raise DepthguardError("some clean images score NaN: check that the model's outputs are finite")
@@ -134,31 +150,64 @@ class FusionClean(Detector):
             raise nothing_to_learn()
 
         training = ON_PHOTOGRAPHS if context.has_photographs else USUAL
-        combiner, scores = Combiner.fit(evidence, context.key, support, training)
-        held_out = HeldOut.of(evidence, scores) if counts else None
+        learn = partial(Stages.fit, signals, key=context.key, support=support, training=training, doubt=doubt)
 
-        return cls(signals, combiner, dict(counts), left_out, sorted(families), list(TRAINED_EDITS), held_out)
+        unmarked = replace(evidence, parts=[part for part in evidence.parts if part.kind not in MARKS])
+        stages, scores = learn(unmarked)
+        held_out = HeldOut.of(unmarked, scores) if counts else None
+
+        effect = None
+        if len(unmarked.parts) < len(evidence.parts):
+            evidence = most_suspicious_readings(evidence, stages)
+            before = stages(evidence.values).masked_scatter(
+                ~evidence.of_kind(*MARKS).to(scores.device), scores
+            )
+            stages, scores = learn(evidence)
+            held_out = HeldOut.of(evidence, scores)
+            effect = FeedbackEffect.of(evidence, context.fpr, before, scores)
+
+        return cls(
+            signals,
+            stages.combiner,
+            dict(counts),
+            left_out,
+            sorted(families),
+            list(TRAINED_EDITS),
+            held_out,
+            stages.gate,
+            effect,
+        )
 
     def score(self, classifier: Classifier, x: Tensor) -> Scored:
-        measured = self.signals(classifier, x)
-        score = self.combiner(measured.joined)
+        seen = self.signals.observe(classifier, x)
+        score = Stages(self.combiner, self.gate).score(self.signals, seen)
 
-        if x.requires_grad and measured.gradient is not None:
+        if x.requires_grad and seen.gradient is not None:
             # The chain rule through the gradient itself, as a term whose value is zero.
-            pull = input_gradient(score, measured.gradient, keep=True)
-            bend = curvature_along(classifier, x, measured.logits.argmax(1), pull)
+            pull = input_gradient(score, seen.gradient, keep=True)
+            bend = curvature_along(classifier, x, seen.label, pull)
             score = score + (bend * (x - x.detach())).sum((1, 2, 3))
 
-        return Scored(measured.logits, score)
+        return Scored(seen.logits, score)
 
     def explain(self, classifier: Classifier, x: Tensor) -> Scored:
         """Each group's Shapley value, against the mean signals of clean images."""
-        measured = self.signals(classifier, x)
-        widths = list(measured.widths.values())
-        values = shapley_values(self.combiner, measured.joined, self.combiner.centre, widths)
+        seen = self.signals.observe(classifier, x)
+        groups = measure(self.signals.groups, seen)
+        rows = torch.cat(list(groups.values()), 1)
 
-        by_group = dict(zip(measured.groups, values, strict=True))
-        return Scored(measured.logits, self.combiner(measured.joined), by_group)
+        stages = Stages(self.combiner, self.gate)
+        widths = [group.shape[1] for group in groups.values()]
+        values = shapley_values(stages, rows, self.combiner.centre, widths)
+
+        return Scored(seen.logits, stages(rows), dict(zip(groups, values, strict=True)))
+
+    def first_stage(self) -> tuple[Detector, float] | None:
+        if self.gate is None:
+            return None
+
+        signals = Signals(self.signals.basis, self.signals.groups[: self.signals.n_early])
+        return replace(self, signals=signals, combiner=self.gate.combiner, gate=None), self.gate.cut
 
     def describe(self) -> dict[str, Any]:
         details: dict[str, Any] = {
@@ -178,7 +227,7 @@ class FusionClean(Detector):
         return frozenset(self.edits)
 
     def summary(self) -> list[str]:
-        return self.held_out.lines() if self.held_out else []
+        return [line for part in (self.feedback, self.held_out) if part for line in part.lines()]
 
     def attack_scores(self) -> Tensor | None:
         return self.held_out.scores if self.held_out else None
@@ -188,11 +237,13 @@ class FusionClean(Detector):
 class Fusion(FusionClean):
     uses_attacks = True
     makes_attacks = True
+    uses_feedback = True
 
 
 def _usable_groups(context: FitContext, asked: Sequence[str]) -> tuple[list[str], list[str]]:
     """The groups that can be measured here, in their fixed order, and a note on each of the others."""
-    obstacles = {name: specs.lookup(name, GROUPS, "group of signals").obstacle(context) for name in asked}
+    kinds = groups_for(context.classifier)
+    obstacles = {name: specs.lookup(name, kinds, "group of signals").obstacle(context) for name in asked}
 
     usable = [name for name in GROUPS if name in obstacles and not obstacles[name]]
     if not usable:

@@ -1,7 +1,7 @@
 """Measuring the signals of the examples, a batch at a time, so that only the signals are held in memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from depthguard.numerics.norms import from_levels, to_8_bit
 from depthguard.progress import silently, track
 
 STAGE = "Making and measuring examples"
+MARKS = ("marked as attacks", "marked honest")  # the kinds of batch that come from feedback
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,20 @@ class Evidence:
     widths: dict[str, int]  # of each group of signals, in the order of the columns
     parts: list[Rows]
 
+    @property
+    def values(self) -> Tensor:
+        return torch.cat([part.values for part in self.parts])
+
+    def of_kind(self, *kinds: str) -> Tensor:
+        """Which rows are of these kinds."""
+        return torch.cat([torch.full((len(part.values),), part.kind in kinds) for part in self.parts])
+
+    def of_first_groups(self, count: int) -> "Evidence":
+        widths = dict(list(self.widths.items())[:count])
+        width = sum(widths.values())
+
+        return Evidence(widths, [replace(part, values=part.values[:, :width]) for part in self.parts])
+
 
 def gather(context: FitContext, signals: Signals, batches: Sequence[Batch], cache: Cache) -> Evidence:
     """A batch is kept with each group's signals, so a fit with other groups measures only those."""
@@ -37,8 +52,8 @@ def gather(context: FitContext, signals: Signals, batches: Sequence[Batch], cach
 
     parts = []
     for batch in track(batches, STAGE, len(batches)):
-        # The user's attacks are not among what the cache is keyed by.
-        kept = Cache(None) if batch.kind == "given" else cache
+        # The user's attacks and marks are not among what the cache is keyed by.
+        kept = Cache(None) if batch.kind in ("given", *MARKS) else cache
         work = kept.read(batch.name) or _make(batch)
         if not work:
             continue
@@ -81,8 +96,6 @@ def _measure(context: FitContext, signals: Signals, x: Tensor) -> dict[str, Tens
     found = []
     for part in x.split(context.profile.batch_size):
         part = part.to(classifier.device, copy=True)
-        found.append(
-            signals(classifier, part if part.is_floating_point() else from_levels(part.float())).groups
-        )
+        found.append(signals(classifier, part if part.is_floating_point() else from_levels(part.float())))
 
     return {name: torch.cat([groups[name] for groups in found]) for name in found[0]}

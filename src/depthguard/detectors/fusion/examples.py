@@ -12,6 +12,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from depthguard.attacks.direction import MergedModel, is_among, merged_labels
 from depthguard.attacks.upload import UploadedModel
 from depthguard.attacks.wrappers import Model
 from depthguard.data.imageset import ImageSet
@@ -22,6 +23,7 @@ from depthguard.detectors.fusion.renders.draws import Draws
 from depthguard.detectors.fusion.renders.optimise import Optimiser, loss_gradient
 from depthguard.detectors.fusion.renders.render import curve_render, draw_render, noise_render
 from depthguard.detectors.mix import MixEntry, MixTurn, deal_turns
+from depthguard.errors import DepthguardError
 
 # Random renders, noise by a blind optimiser, and on the file, random renders and tone curves.
 Style = Literal["render", "blind", "file", "curves"]
@@ -64,7 +66,7 @@ class Examples:
 @dataclass(frozen=True)
 class Batch:
     name: str  # the same name gives the same examples, within one folder of saved work
-    kind: Literal["clean", "honest", "listed", "render", "given"]
+    kind: Literal["clean", "honest", "listed", "render", "given", "marked as attacks", "marked honest"]
     make: Callable[[], Examples | None]  # None if its family is withheld
     images: float  # about how many it gives
     passes: float = 0  # about how many forward passes they take to make
@@ -103,8 +105,13 @@ class Amounts:
 def clean_batches(context: FitContext, effort: float) -> list[Batch]:
     amounts = Amounts.of(context, effort)
 
+    # Images of a protected class are seldom predicted as another, and otherwise cannot be flagged.
+    negatives = context.clean[~is_among(context.clean.y, context.classifier.protected)]
+    if not len(negatives):
+        raise DepthguardError("all the images are of protected classes: give others too")
+
     batches = []
-    for index, images in enumerate(context.clean.chunks(_BATCH)):
+    for index, images in enumerate(negatives.chunks(_BATCH)):
         batches.append(Batch(f"clean-{index}", "clean", partial(_as_they_are, images), len(images)))
 
         for copy in range(amounts.edits):
@@ -143,6 +150,17 @@ def attack_batches(context: FitContext, effort: float, *, gradients: bool) -> It
             yield Batch("given", "given", partial(_as_they_are, images, frozenset({GIVEN})), len(images))
 
 
+def marked_batches(context: FitContext) -> Iterator[Batch]:
+    if context.feedback is None:
+        return
+
+    attacks, honest = context.feedback.attacks, context.feedback.honest
+    if len(attacks):
+        yield Batch("marked", "marked as attacks", partial(_as_they_are, attacks), len(attacks))
+    if len(honest):
+        yield Batch("marked", "marked honest", partial(_as_they_are, honest), len(honest))
+
+
 def _render_batches(context: FitContext, amounts: Amounts, effort: float) -> Iterator[Batch]:
     """Each batch has a render of its own, so small batches give more shapes."""
     clean = context.clean
@@ -162,7 +180,7 @@ def _render_batches(context: FitContext, amounts: Amounts, effort: float) -> Ite
 
         for index in range(math.ceil(count / size)):
             name = f"{style}-{amounts.most_steps}-{size}-{index}"
-            images = clean[(index * size + torch.arange(opened)) % len(clean)]
+            images = context.sources[(index * size + torch.arange(opened)) % len(context.sources)]
 
             draws = Draws((context.key, name, "optimiser"), torch.device("cpu"))
             optimiser = Optimiser.draw(draws, amounts.most_steps)
@@ -229,7 +247,8 @@ def _attacked(
     draws: Draws,
 ) -> Examples | None:
     """Two tries on each image: the attack, and then a weaker copy if that works or a stronger one if not."""
-    y = images.y.to(x.device)
+    y = merged_labels(images.y.to(x.device), context.classifier.protected)
+    model = MergedModel(model, context.victim)
 
     if style == "blind":
         renders = [noise_render(x, draws)]

@@ -7,11 +7,11 @@ from dataclasses import replace
 from depthguard.cache import Cache
 from depthguard.detectors.fusion import evidence, examples, pixel_training
 from depthguard.detectors.fusion.examples import Batch
-from depthguard.detectors.fusion.groups import depth, views
+from depthguard.detectors.fusion.groups import backbone, depth, views
 from depthguard.detectors.fusion.groups.base import GroupSetup, SignalGroup
 from depthguard.detectors.fusion.groups.pixels import Pixels
 from depthguard.detectors.fusion.pixel_training import Course, train_network
-from depthguard.detectors.fusion.signals import GROUPS, Signals
+from depthguard.detectors.fusion.signals import Signals, groups_for
 from depthguard.progress import Plan, say, silently
 
 _TRIAL_IMAGES = 16
@@ -40,16 +40,16 @@ def _plan(setup: GroupSetup, groups: Collection[str], batches: Sequence[Batch]) 
     context = setup.context
     classifier = context.classifier
     sample = context.clean[: max(context.profile.batch_size, _TRIAL_IMAGES)]
-    trial = replace(setup, context=replace(context, clean=sample[:_TRIAL_IMAGES]), cache=Cache(None))
+    few = replace(context, clean=sample[:_TRIAL_IMAGES], reference=context.reference[:_TRIAL_IMAGES])
+    trial = replace(setup, context=few, cache=Cache(None))
 
     def per_image(work: Callable[..., object]) -> float:
         work(sample[:2].load(classifier.device))  # to warm up
         return _seconds(lambda: [work(x) for x in sample.batches(classifier)]) / len(sample)
 
     one_pass = per_image(lambda x: classifier(x).cpu())
-    fitted: list[SignalGroup] = [
-        GROUPS[name].fit(trial) for name in groups if name not in ("depth", "pixels")
-    ]
+    kinds = groups_for(classifier)
+    fitted: list[SignalGroup] = [kinds[name].fit(trial) for name in groups if name not in ("depth", "pixels")]
 
     plan: dict[str, Sequence[float]] = {}
     if "depth" in groups:
@@ -66,7 +66,9 @@ def _plan(setup: GroupSetup, groups: Collection[str], batches: Sequence[Batch]) 
         plan[pixel_training.STAGE] = [max(more - one, 0) / _TRIAL_STEPS * course.steps]
 
     signals = Signals(setup.basis, fitted)
-    one_check = per_image(lambda x: signals(classifier, x).logits.cpu())
+    one_check = per_image(lambda x: [part.cpu() for part in signals(classifier, x).values()])
+    if any(isinstance(group, backbone.Backbone) for group in fitted):
+        plan[backbone.STAGE] = [one_check * len(context.reference[: backbone.MOST_IMAGES])]
 
     making = _making(trial, batches, one_pass)
     plan[evidence.STAGE] = [

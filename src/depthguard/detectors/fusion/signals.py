@@ -1,11 +1,13 @@
 """All of fusion's signals for a batch, in named groups, from as few passes as they need."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from depthguard.attacks.problem import margin
+from depthguard.detectors.fusion.groups.backbone import Backbone
 from depthguard.detectors.fusion.groups.base import Observation, SignalGroup
 from depthguard.detectors.fusion.groups.confidence import Confidence
 from depthguard.detectors.fusion.groups.counter import Counter
@@ -19,23 +21,16 @@ from depthguard.detectors.fusion.patches import PatchBasis
 from depthguard.models.classifier import Classifier, input_gradient
 from depthguard.models.layers import Tap
 
-_KINDS: tuple[type[SignalGroup], ...] = (Confidence, Depth, Texture, Tones, Views, Counter, Pixels, Witness)
+# The costly ones come last.
+_KINDS: tuple[type[SignalGroup], ...] = (Confidence, Depth, Texture, Tones, Counter, Pixels, Views, Witness)
 GROUPS = {kind.name: kind for kind in _KINDS}
 
 
-@dataclass(frozen=True)
-class Measured:
-    logits: Tensor
-    groups: dict[str, Tensor]  # N × each group's signals
-    gradient: Tensor | None  # of the margin, if a group needed it
+def groups_for(classifier: Classifier) -> dict[str, type[SignalGroup]]:
+    """By name, in their fixed order."""
+    has_backbone = classifier.witness is not None and classifier.witness.outputs.features
 
-    @property
-    def joined(self) -> Tensor:
-        return torch.cat(list(self.groups.values()), 1)
-
-    @property
-    def widths(self) -> dict[str, int]:
-        return {name: group.shape[1] for name, group in self.groups.items()}
+    return GROUPS | {Backbone.name: Backbone} if has_backbone else GROUPS
 
 
 @dataclass
@@ -43,13 +38,15 @@ class Signals:
     basis: PatchBasis
     groups: list[SignalGroup]
 
-    def __call__(self, classifier: Classifier, x: Tensor) -> Measured:
-        seen = self._observe(classifier, x)
-        values = {group.name: torch.column_stack(group(seen)) for group in self.groups}
+    @property
+    def n_early(self) -> int:
+        """The number of groups in the first stage."""
+        return sum(not group.is_costly for group in self.groups)
 
-        return Measured(seen.logits, values, seen.gradient)
+    def __call__(self, classifier: Classifier, x: Tensor) -> dict[str, Tensor]:
+        return measure(self.groups, self.observe(classifier, x))
 
-    def _observe(self, classifier: Classifier, x: Tensor) -> Observation:
+    def observe(self, classifier: Classifier, x: Tensor) -> Observation:
         surrogate = x.requires_grad
         needs_gradient = any(group.needs_gradient for group in self.groups)
         leaf = x.detach().requires_grad_() if needs_gradient and not surrogate else x
@@ -71,6 +68,11 @@ class Signals:
         return Observation(
             classifier, x, logits, label, margin(logits, label), self.basis, coefficients, layers, gradient
         )
+
+
+def measure(groups: Iterable[SignalGroup], seen: Observation) -> dict[str, Tensor]:
+    """N × each group's signals."""
+    return {group.name: torch.column_stack(group(seen)) for group in groups}
 
 
 def _detached(tap: Tap) -> Tap:

@@ -33,6 +33,7 @@ _HIDDEN: Attacks = (("nes", "oars"), ("nes", "disguise"))
 _ALL_HIDDEN: Attacks = (
     *_HIDDEN,
     ("nes", "spread"),
+    ("nes", "scatter"),
     ("square", "oars"),
     ("square", "disguise"),
     ("hopskipjump", "oars"),

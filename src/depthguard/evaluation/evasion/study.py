@@ -15,6 +15,7 @@ from depthguard.adaptive.attempts import QUICK, THOROUGH
 from depthguard.adaptive.defence import Defence
 from depthguard.adaptive.evasions import Evasions
 from depthguard.adaptive.search import judge
+from depthguard.attacks.direction import merged_labels, worth_attacking
 from depthguard.data.imageset import ImageSet
 from depthguard.errors import DepthguardError
 from depthguard.evaluation.cache import remembered_study
@@ -174,13 +175,18 @@ def _median_size(evasions: Evasions, norm: float) -> float:
 
 
 def choose_targets(guard: Guard, images: ImageSet, count: int) -> tuple[ImageSet, ImageSet, float]:
-    """The first images that the model has right, those after them, and its accuracy up to there."""
-    classifier = guard.classifier
+    """The first images to attack, those after them, and the model's accuracy up to there.
+
+    They are those that the model has right and, if classes are protected, of those classes, merged.
+    """
+    classifier = fitted(guard).classifier
+    is_wanted = torch.isin(images.y, worth_attacking(images, classifier).y)
 
     right = torch.zeros(0, dtype=torch.bool)
     for chunk in images.chunks(classifier.profile(images.shape).batch_size):
         labels = classifier(to_8_bit(chunk.load(classifier.device))).argmax(1).cpu()
         right = torch.cat([right, labels == chunk.y])
+        right &= is_wanted[: len(right)]
         if right.sum() >= count:
             break
 
@@ -189,7 +195,9 @@ def choose_targets(guard: Guard, images: ImageSet, count: int) -> tuple[ImageSet
         raise DepthguardError("the model has none of these images right: check the labels, mean and std")
     seen = int(rows[-1]) + 1
 
-    return images[rows], images[seen:], len(rows) / seen
+    targets = replace(images[rows], labels=merged_labels(images.y[rows], classifier.protected))
+
+    return targets, images[seen:], len(rows) / int(is_wanted[:seen].sum())
 
 
 def _used(guard: Guard, images: ImageSet, plan: AdaptivePlan) -> ImageSet:

@@ -28,10 +28,13 @@ def _guard_1_to_2(guard: Config, tensors: dict[str, Tensor]) -> None:
 
 
 def _guard_2_to_3(guard: Config, tensors: dict[str, Tensor]) -> None:
-    """Version 2 had one way to resize, a central window, and no class had a raised threshold."""
+    """Version 2 had one way to resize, a central window, and no class was set apart."""
     guard["uneven"] = {}
+    guard["protected"] = []
 
     for model in filter(None, (guard["model"], guard["witness"])):
+        model["outputs"]["features"] = False
+
         preprocessing = model["preprocessing"]
         preprocessing["resize"] = {
             "@type": "window",
@@ -86,6 +89,11 @@ def _fusion_1_to_2(detector: Config, tensors: dict[str, Tensor]) -> None:
     detector["held_out"] = None
 
 
+def _fusion_2_to_3(detector: Config, tensors: dict[str, Tensor]) -> None:
+    detector["gate"] = None
+    detector["feedback"] = None
+
+
 # Under each old version, the steps that lead to the next. A detector that did not change needs none.
 GUARD_STEPS: dict[int, Step] = {
     1: _guard_1_to_2,
@@ -100,6 +108,8 @@ DETECTOR_STEPS: dict[tuple[int, str], Step] = {
     (1, "lid"): _families_1_to_2,
     (1, "mahalanobis"): _families_1_to_2,
     (1, "nss"): _families_1_to_2,
+    (2, "fusion"): _fusion_2_to_3,
+    (2, "fusion-clean"): _fusion_2_to_3,
 }
 
 

@@ -23,6 +23,8 @@ from depthguard.detectors.baselines.tied_gaussians import TiedGaussians
 from depthguard.detectors.fusion.combined_tests import CombinedTests
 from depthguard.detectors.fusion.combiner import Combiner
 from depthguard.detectors.fusion.detector import Fusion, FusionClean
+from depthguard.detectors.fusion.feedback import FeedbackEffect
+from depthguard.detectors.fusion.groups.backbone import Backbone
 from depthguard.detectors.fusion.groups.confidence import Confidence
 from depthguard.detectors.fusion.groups.counter import Counter
 from depthguard.detectors.fusion.groups.depth import BlockDepth, Depth
@@ -37,6 +39,7 @@ from depthguard.detectors.fusion.novelty import Novelty
 from depthguard.detectors.fusion.patches import PatchBasis
 from depthguard.detectors.fusion.pixel_network import PixelNetwork
 from depthguard.detectors.fusion.signals import Signals
+from depthguard.detectors.fusion.stages import Gate
 from depthguard.detectors.fusion.tails import TailProbability
 from depthguard.detectors.hamper import Hamper, LayerDepth
 from depthguard.guard.fitted import ModelFacts, PerClass, Record
@@ -47,6 +50,7 @@ from depthguard.models.picture_functions import OwnFunction
 from depthguard.models.preprocessing import Preprocessing
 from depthguard.models.resizing import BuiltIn, CentralWindow
 from depthguard.numerics.halfspaces import Halfspaces
+from depthguard.numerics.linear_head import LinearHead
 from depthguard.numerics.neighbours import Bank
 from depthguard.numerics.projections import Projection
 from depthguard.numerics.regression import Linear
@@ -67,12 +71,24 @@ def tagged(tag: str, layout: StoredKeys) -> StoredKeys:
     return StoredKeys(layout.fields, tag)
 
 
-_FUSION = keys("signals", "trained_on", "left_out", "families", "edits", "held_out", judge="combiner")
+_FUSION = keys(
+    "signals", "trained_on", "left_out", "families", "edits", "held_out", "gate", "feedback", judge="combiner"
+)
 
 SCHEMA: dict[type, StoredKeys] = {
     # The record
     Record: keys(
-        "spec", "fpr", "seed", "model", "calibration", "images", "per_class", "witness", "likeness", "uneven"
+        "spec",
+        "fpr",
+        "seed",
+        "model",
+        "calibration",
+        "images",
+        "per_class",
+        "witness",
+        "likeness",
+        "uneven",
+        "protected",
     ),
     PerClass: keys("labels", "fewest"),
     ModelFacts: keys(
@@ -85,7 +101,7 @@ SCHEMA: dict[type, StoredKeys] = {
         "outputs",
         probes="patterns",
     ),
-    Outputs: keys("name", "probabilities"),
+    Outputs: keys("name", "probabilities", "features"),
     Preprocessing: keys("mean", "std", "channels", "size", "resize", "bits", "bgr"),
     BuiltIn: tagged("built-in", keys("mode", "interpolation")),
     CentralWindow: tagged(
@@ -117,6 +133,10 @@ SCHEMA: dict[type, StoredKeys] = {
     Pixels: tagged("pixels", keys("network")),
     PixelNetwork: keys("weights", "biases"),
     Witness: tagged("witness", keys("identity")),
+    Backbone: tagged("backbone", keys("shape", "head", "centre", "directions", "protected")),
+    LinearHead: keys("weight", "bias"),
+    FeedbackEffect: keys("rate", "counts"),
+    Gate: keys("combiner", "cut"),
     Combiner: keys("centre", "scale", "novelty", panel="tests"),
     Novelty: keys("whitening", "bank"),
     CombinedTests: keys("ensembles", "support", "tails", "shares"),

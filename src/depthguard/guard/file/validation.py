@@ -42,6 +42,9 @@ def check_record(record: Record) -> None:
         is_sorted = _is_vector(own, torch.float32) and len(own) > 0 and (own[:-1] <= own[1:]).all()
         _require(is_a_class and is_sorted and torch.isin(own, scores).all(), "guard/uneven is not valid")
 
+    are_classes = all(0 <= label < record.model.n_classes for label in record.protected)
+    _require(are_classes, "guard/protected has a class that the model lacks")
+
     if record.per_class is not None:
         labels = record.per_class.labels
         one_each = _is_vector(labels, torch.int64) and len(labels) == len(scores)

@@ -10,6 +10,7 @@ from depthguard.cache import Cache, digest
 from depthguard.data.imageset import ImageSet
 from depthguard.detectors.base import FitContext
 from depthguard.detectors.fusion.patches import PatchBasis
+from depthguard.models.backbones import as_input
 from depthguard.models.classifier import Classifier
 from depthguard.models.layers import Tap
 
@@ -31,12 +32,16 @@ def fit_cache(context: FitContext) -> Cache:
     models = [model_digest(model, context.clean) for model in (context.classifier, context.stand_in) if model]
     images = [context.clean.ids, context.clean.y, context.reference.sources, context.reference.labels]
 
-    return Cache(context.cache).keyed(context.key, models, images)
+    return Cache(context.cache).keyed(context.key, models, images, *context.classifier.protected)
 
 
 def model_digest(classifier: Classifier, images: ImageSet) -> str:
     """From its outputs, which also cover its code and its preprocessing."""
-    return digest(classifier(images[:8].load(classifier.device)))
+    x = images[:8].load(classifier.device)
+
+    return digest(
+        classifier(as_input(x, classifier.preprocessing.shape) if classifier.outputs.features else x)
+    )
 
 
 @dataclass(frozen=True)
@@ -53,12 +58,21 @@ class Observation:
     layers: dict[str, Tensor]  # what the groups' taps made of each layer
     gradient: Tensor | None  # of the margin, if a group needs it
 
+    def __getitem__(self, rows: Tensor | slice) -> "Observation":
+        """For the second stage, which reads neither layers nor gradients."""
+        x, logits, label, margin, coefficients = (
+            values[rows] for values in (self.x, self.logits, self.label, self.margin, self.coefficients)
+        )
+
+        return Observation(self.classifier, x, logits, label, margin, self.basis, coefficients, {}, None)
+
 
 class SignalGroup(ABC):
     """A dataclass that is saved in the guard file. The same fields must always give the same signals."""
 
     name: ClassVar[str]
     needs_gradient: ClassVar[bool] = False
+    is_costly: ClassVar[bool] = False  # it takes further passes, so it belongs to the second stage
 
     @classmethod
     def obstacle(cls, context: FitContext) -> str | None:

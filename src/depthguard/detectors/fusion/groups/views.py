@@ -57,6 +57,7 @@ class Views(SignalGroup):
     views: list[View]
 
     name = "views"
+    is_costly = True
 
     @classmethod
     def fit(cls, setup: GroupSetup) -> Self:

@@ -16,6 +16,7 @@ class Witness(SignalGroup):
     identity: str  # tells one witness's saved work from another's
 
     name = "witness"
+    is_costly = True
 
     @classmethod
     def obstacle(cls, context: FitContext) -> str | None:
@@ -31,12 +32,14 @@ class Witness(SignalGroup):
     def __call__(self, seen: Observation) -> list[Tensor]:
         """The first signal is the support: the label's margin in the witness."""
         assert seen.classifier.witness is not None
-        logits = seen.classifier.witness(seen.x)
+        return opinion_signals(seen.classifier.witness(seen.x), seen)
 
-        support = margin(logits, seen.label)
-        likeness = F.cosine_similarity(centred(logits), centred(seen.logits))
 
-        return [support, support - seen.margin, margin(logits, logits.argmax(1)), likeness]
+def opinion_signals(logits: Tensor, seen: Observation) -> list[Tensor]:
+    support = margin(logits, seen.label)
+    likeness = F.cosine_similarity(centred(logits), centred(seen.logits))
+
+    return [support, support - seen.margin, margin(logits, logits.argmax(1)), likeness]
 
 
 def centred(logits: Tensor) -> Tensor:
