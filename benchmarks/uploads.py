@@ -22,11 +22,14 @@ import depthguard as dg
 from benchmarks import common
 from benchmarks.common.data import find
 from benchmarks.fusion import HEADLINE, only_guard, print_attacks, print_rates
+from depthguard.attacks.registry import Attack
 from depthguard.cli.reporters import LogLines
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import open_images, with_ids
 from depthguard.data.splits import shuffled
+from depthguard.evaluation.cache import AttackCache
 from depthguard.evaluation.metrics import share
+from depthguard.guard.guard import fitted
 from depthguard.progress import reporting_to
 
 SIDE = 128
@@ -83,9 +86,9 @@ def own_labels(service: str, classifier: dg.Classifier, files: list[Path]) -> np
 
 
 def caught_by_family(
-    guard: dg.Guard, results: dict[str, Any], spare: ImageSet, fewest: int
+    guard: dg.Guard, results: dict[str, Any], spare: ImageSet, fewest: int, cache: AttackCache
 ) -> dict[str, Any]:
-    """Counts of caught attacks. Those on the ``spare`` images are checked as the saved files."""
+    """Counts of caught attacks, with more on the ``spare`` images where a family has too few."""
     figures = only_guard(results)
     families: dict[str, list[str]] = {}
     for name, facts in results["attacks"].items():
@@ -103,10 +106,10 @@ def caught_by_family(
             if successes >= fewest:
                 break
 
-            attacked = dg.attack(guard.classifier, images, facts["spec"])
-            files = [attacked.files[row] for row in np.flatnonzero(attacked.success)]
-            caught += int(guard.check(files).flagged.sum()) if files else 0
-            successes += len(files)
+            attacked = cache.attack(images, Attack.parse(facts["spec"]))
+            fooling = attacked.x[attacked.success]
+            caught += int(guard.check(fooling).flagged.sum()) if len(fooling) else 0
+            successes += len(fooling)
 
         counts[family] = share(caught, successes)
 
@@ -151,11 +154,13 @@ def fit_and_test(
     files = [test.file(row) for row in test.rows.tolist()]
     labels = guard.check([file.read_bytes() for file in files]).label
 
+    attacks = AttackCache(out / "cache", fitted(guard).classifier.with_witness(None), seed=0, rounded=True)
+
     return results | {
         "fit_seconds": seconds,
         "announced": log.announced,
         "other_labels": int((labels != own_labels(service, classifier, files)).sum()),
-        "families": caught_by_family(guard, results, test[images:], successes),
+        "families": caught_by_family(guard, results, test[images:], successes, attacks),
     }
 
 

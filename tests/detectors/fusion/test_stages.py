@@ -11,7 +11,7 @@ from depthguard.adaptive.defence import Defence
 from depthguard.guard.guard import fitted
 from depthguard.models.backbones import as_input
 
-DETECTOR = "fusion:effort=quick,signals=confidence+texture+views+witness"
+DETECTOR = "fusion:effort=quick,signals=confidence+texture+views+witness,doubt=0.25"
 
 
 class Tokens(nn.Module):
@@ -73,7 +73,7 @@ def test_only_images_in_doubt_reach_the_witness(guard, backbone, clean, attacked
         guard.check(images)
         return backbone.seen / len(images)
 
-    assert 0.1 < share_asked(clean) < 0.35 and share_asked(attacked) > 0.9
+    assert 0.05 < share_asked(clean) < 0.3 and share_asked(attacked) > 0.9
     assert 0.02 < guard.check(clean).flagged.mean() < 0.09 and guard.check(attacked).flagged.mean() > 0.9
 
 
@@ -150,6 +150,6 @@ def test_an_onnx_backbone_serves_at_its_own_size_with_the_models_labels(lenet, d
 @pytest.mark.parametrize("side", [16, 56])
 def test_a_backbones_input_is_torchs_own_resize(side):
     x = torch.rand(2, 3, 32, 24)
-    expected = F.interpolate(x, (side, side), mode="bilinear", antialias=True)
+    expected = F.interpolate(x, (side, side), mode="bicubic", antialias=True).clamp(0, 1)
 
     assert torch.allclose(as_input(x, (3, side, side)), expected, atol=1e-5)

@@ -19,6 +19,11 @@ from depthguard.detectors.fusion.novelty import Novelty
 from depthguard.detectors.fusion.tails import TailProbability
 from depthguard.numerics.noise import generator
 
+EPOCHS = 10  # of the ensembles
+
+# The power of its importance by which the ensembles scale a signal. The many signals of texture would drown
+# the few that also tell of unknown attacks.
+_DAMPING = 2 / 3
 _GIVEN_SHARE = 0.25  # the least share of the attacks' weight that goes to the user's own
 _MARKED_SHARE = 0.25  # likewise, of the honest edits' weight, to the images that were marked honest
 _ATTACKS_WEIGHT = 0.5  # against 1 for the clean and the edited images together
@@ -33,19 +38,6 @@ _ENSEMBLES = {
 }
 
 
-@dataclass(frozen=True)
-class Training:
-    """Of the ensembles."""
-
-    epochs: int
-    damping: float  # the power of its importance by which a signal is scaled: 0 treats all alike
-
-
-USUAL = Training(epochs=10, damping=0)
-# The resize wipes out much of an attack's texture, whose many signals would then drown the few that tell.
-ON_PHOTOGRAPHS = Training(epochs=30, damping=2 / 3)
-
-
 @dataclass
 class Combiner:
     centre: Tensor
@@ -55,7 +47,7 @@ class Combiner:
 
     @classmethod
     def fit(
-        cls, evidence: Evidence, key: int, support: float = 0, training: Training = USUAL
+        cls, evidence: Evidence, key: int, support: float = 0, epochs: int = EPOCHS
     ) -> tuple["Combiner", Tensor]:
         """Also gives each row's score, from fits that had not seen its source.
 
@@ -64,7 +56,7 @@ class Combiner:
         values = evidence.values
         sources = torch.cat([part.sources for part in evidence.parts])
         clean = evidence.of_kind("clean")
-        ordinary = evidence.of_kind("clean", "honest", "marked honest")
+        ordinary = ~evidence.are_attacks
 
         # A signal that hardly varies on clean images must not be magnified without bound.
         centre = values[clean].mean(0)
@@ -76,7 +68,7 @@ class Combiner:
         if ordinary.all():
             return cls(centre, scale, novelty, None), strangeness
 
-        emphasis = importance**training.damping
+        emphasis = importance**_DAMPING
         ensembles = {}
         statistics = {"novelty": strangeness}
         for name, (kinds, jitter) in _ENSEMBLES.items():
@@ -85,7 +77,7 @@ class Combiner:
                 weights = _weights(evidence, attacked)
                 rng = generator(key, name)
                 ensemble, votes = train_ensemble(
-                    rows * emphasis, attacked, weights, sources, rng, jitter, training.epochs
+                    rows * emphasis, attacked, weights, sources, rng, jitter, epochs
                 )
                 ensembles[name] = ensemble.with_inputs_scaled(emphasis)
                 statistics[name] = votes

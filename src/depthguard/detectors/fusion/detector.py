@@ -12,7 +12,7 @@ from torch import Tensor
 from depthguard import specs
 from depthguard.detectors.base import Detector, FitContext, Scored
 from depthguard.detectors.fusion import examples
-from depthguard.detectors.fusion.combiner import ON_PHOTOGRAPHS, USUAL, Combiner, shapley_values
+from depthguard.detectors.fusion.combiner import EPOCHS, Combiner, shapley_values
 from depthguard.detectors.fusion.evidence import MARKS, Evidence, gather
 from depthguard.detectors.fusion.feedback import FeedbackEffect, most_suspicious_readings
 from depthguard.detectors.fusion.forecast import announce
@@ -34,7 +34,7 @@ from depthguard.specs import Count, Index, Names, Reader
 _MOST_IMAGES = 5000
 _BASIS_IMAGES = 512
 _SUPPORT = 0.1  # the support test's share of the false alarms
-_DOUBT = 0.3  # the share of clean images that reach the second stage
+_EPOCHS_ON_PHOTOGRAPHS = 30  # they give fewer examples
 _EFFORTS = {"quick": 0.3, "normal": 1.0, "thorough": 3.0}
 
 _WEAKER = (
@@ -56,7 +56,7 @@ class FusionClean(Detector):
     families: list[str]  # all that the training attacks are, or resemble
     edits: list[str]
     held_out: HeldOut | None
-    gate: Gate | None
+    gates: list[Gate]
     feedback: FeedbackEffect | None
 
     fewest_per_class = FEWEST_PER_CLASS
@@ -73,7 +73,7 @@ class FusionClean(Detector):
         steps: Index = 0,
         effort: Effort = "normal",
         support: Support | None = None,
-        doubt: Doubt = _DOUBT,
+        doubt: Doubt | None = None,
     ) -> Self:
         context = replace(context, clean=context.clean[:_MOST_IMAGES])
         no_gradients = None if context.stand_in else GROUPS["counter"].obstacle(context)
@@ -135,7 +135,7 @@ class FusionClean(Detector):
         evidence: Evidence,
         left_out: list[str],
         support: float,
-        doubt: float,
+        doubt: float | None,
     ) -> Self:
         if not all(part.values.isfinite().all() for part in evidence.parts if part.kind == "clean"):
             raise DepthguardError("some clean images score NaN: check that the model's outputs are finite")
@@ -149,8 +149,8 @@ class FusionClean(Detector):
         if cls.uses_attacks and not counts:
             raise nothing_to_learn()
 
-        training = ON_PHOTOGRAPHS if context.has_photographs else USUAL
-        learn = partial(Stages.fit, signals, key=context.key, support=support, training=training, doubt=doubt)
+        epochs = _EPOCHS_ON_PHOTOGRAPHS if context.has_photographs else EPOCHS
+        learn = partial(Stages.fit, key=context.key, support=support, epochs=epochs, doubt=doubt)
 
         unmarked = replace(evidence, parts=[part for part in evidence.parts if part.kind not in MARKS])
         stages, scores = learn(unmarked)
@@ -174,13 +174,13 @@ class FusionClean(Detector):
             sorted(families),
             list(TRAINED_EDITS),
             held_out,
-            stages.gate,
+            stages.gates,
             effect,
         )
 
     def score(self, classifier: Classifier, x: Tensor) -> Scored:
         seen = self.signals.observe(classifier, x)
-        score = Stages(self.combiner, self.gate).score(self.signals, seen)
+        score = Stages(self.gates, self.combiner).score(self.signals.groups, seen)
 
         if x.requires_grad and seen.gradient is not None:
             # The chain rule through the gradient itself, as a term whose value is zero.
@@ -196,22 +196,27 @@ class FusionClean(Detector):
         groups = measure(self.signals.groups, seen)
         rows = torch.cat(list(groups.values()), 1)
 
-        stages = Stages(self.combiner, self.gate)
+        stages = Stages(self.gates, self.combiner)
         widths = [group.shape[1] for group in groups.values()]
         values = shapley_values(stages, rows, self.combiner.centre, widths)
 
         return Scored(seen.logits, stages(rows), dict(zip(groups, values, strict=True)))
 
     def first_stage(self) -> tuple[Detector, float] | None:
-        if self.gate is None:
+        if not self.gates:
             return None
 
-        signals = Signals(self.signals.basis, self.signals.groups[: self.signals.n_early])
-        return replace(self, signals=signals, combiner=self.gate.combiner, gate=None), self.gate.cut
+        gate = self.gates[0]
+        signals = Signals(self.signals.basis, self.signals.groups[: gate.n_groups])
+
+        return replace(self, signals=signals, combiner=gate.combiner, gates=[]), gate.cut
 
     def describe(self) -> dict[str, Any]:
         details: dict[str, Any] = {
             "signals": [group.name for group in self.signals.groups],
+            "only in doubt": [
+                group.name for gate in self.gates[:1] for group in self.signals.groups[gate.n_groups :]
+            ],
             "layers": [],
             "views": [],
         }

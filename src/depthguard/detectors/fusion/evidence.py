@@ -34,6 +34,10 @@ class Evidence:
     def values(self) -> Tensor:
         return torch.cat([part.values for part in self.parts])
 
+    @property
+    def are_attacks(self) -> Tensor:
+        return ~self.of_kind("clean", "honest", "marked honest")
+
     def of_kind(self, *kinds: str) -> Tensor:
         """Which rows are of these kinds."""
         return torch.cat([torch.full((len(part.values),), part.kind in kinds) for part in self.parts])

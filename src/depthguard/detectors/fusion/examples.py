@@ -52,7 +52,7 @@ GRADIENTS = (
 )
 
 _BATCH = 128
-_MOST_RENDER_ATTACKS = 8000
+_MOST_RENDER_ATTACKS = 4000
 _BLIND_SHARE = 0.07  # further attacks that follow a noisy gradient, as those by queries do
 
 

@@ -38,11 +38,6 @@ class Signals:
     basis: PatchBasis
     groups: list[SignalGroup]
 
-    @property
-    def n_early(self) -> int:
-        """The number of groups in the first stage."""
-        return sum(not group.is_costly for group in self.groups)
-
     def __call__(self, classifier: Classifier, x: Tensor) -> dict[str, Tensor]:
         return measure(self.groups, self.observe(classifier, x))
 

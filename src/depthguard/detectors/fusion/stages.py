@@ -1,5 +1,6 @@
-"""A check in two stages: the views and the witness are asked only about images that are left in doubt."""
+"""A check in stages: each costly group of signals is asked only about images that are left in doubt."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -7,96 +8,107 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from depthguard.detectors.fusion.combiner import Combiner, Training
+from depthguard.detectors.fusion.combiner import Combiner
 from depthguard.detectors.fusion.evidence import Evidence
-from depthguard.detectors.fusion.groups.base import Observation
-from depthguard.detectors.fusion.signals import Signals, measure
+from depthguard.detectors.fusion.groups.base import Observation, SignalGroup
+from depthguard.detectors.fusion.signals import measure
 from depthguard.numerics.fast_paths import fast_path
 
-# How fast the score may rise beyond the cut. Without a jump there, rounding cannot change it by much.
+# How fast the score may rise beyond a cut. Without a jump there, rounding cannot change it by much.
 _STEEPNESS = 30.0
+
+# The shares of clean images that a fit may leave in doubt. An unknown attack needs more room than a known one.
+_DOUBTS = {"views": (0.25, 0.35, 0.5), "witness": (0.1, 0.15, 0.25, 0.35, 0.5)}
+_TRIAL_RATE = 0.02
+_MOST_LOST = 0.02  # of the held-out attacks that all the signals catch at that rate
 
 
 @dataclass
 class Gate:
-    combiner: Combiner  # of the first stage's signals, which are the first columns
+    n_groups: int  # before it
+    combiner: Combiner  # of their signals, which are the first columns
     cut: float  # its score, over which an image is in doubt
 
-    @classmethod
-    def fit(cls, evidence: Evidence, key: int, training: Training, doubt: float) -> tuple[Self, Tensor]:
-        """``doubt`` is the share of clean images over the cut. Also gives each row's held-out first score."""
-        combiner, scores = Combiner.fit(evidence, key, training=training)
-
-        return cls(combiner, float(scores[evidence.of_kind("clean")].quantile(1 - doubt))), scores
-
-    def first_score(self, values: Tensor) -> Tensor:
+    def score(self, values: Tensor) -> Tensor:
         return self.combiner(values[:, : len(self.combiner.centre)])
 
-    def joined(self, first: Tensor, second: Tensor) -> Tensor:
-        """Images in doubt rank above all others, and among themselves by their ``second`` score."""
-        excess = first - self.cut
+    def joined(self, own: Tensor, later: Tensor) -> Tensor:
+        """Images in doubt rank above all others, and among themselves by the ``later`` stages' score."""
+        excess = own - self.cut
         is_in_doubt = excess > 0
 
-        rise = torch.where(second.isnan(), torch.nan, torch.minimum(_STEEPNESS * excess, F.softplus(second)))
+        rise = torch.where(later.isnan(), torch.nan, torch.minimum(_STEEPNESS * excess, F.softplus(later)))
         score = self.cut + torch.where(is_in_doubt, rise, excess)
-        if not first.requires_grad:
+        if not own.requires_grad:
             return score
 
-        # Either stage can let an attack through, so the surrogate leads down both.
-        surrogate = first + torch.where(is_in_doubt, second, 0)
+        # Any stage can let an attack through, so the surrogate leads down all that ran.
+        surrogate = own + torch.where(is_in_doubt, later, 0)
         return score.detach() + (surrogate - surrogate.detach())
 
 
 @dataclass(frozen=True)
 class Stages:
-    """Without a gate, there is one."""
-
+    gates: list[Gate]
     combiner: Combiner  # of all the signals
-    gate: Gate | None
 
     @classmethod
     def fit(
-        cls,
-        signals: Signals,
-        evidence: Evidence,
-        *,
-        key: int,
-        support: float,
-        training: Training,
-        doubt: float,
+        cls, evidence: Evidence, *, key: int, support: float, epochs: int, doubt: float | None
     ) -> tuple[Self, Tensor]:
-        """Also gives each row's score, from fits that had not seen its source."""
-        combiner, scores = Combiner.fit(evidence, key, support, training)
-        if doubt == 1 or signals.n_early in (0, len(signals.groups)):
-            return cls(combiner, None), scores
+        """Also gives each row's score, from fits that had not seen its source.
 
-        gate, first = Gate.fit(evidence.of_first_groups(signals.n_early), key, training, doubt)
-        return cls(combiner, gate), gate.joined(first, scores)
+        ``doubt`` is the share of clean images that pass each gate. None takes the least that loses next to
+        nothing, and leaves out a gate for which there is none.
+        """
+        combiner, scores = Combiner.fit(evidence, key, support, epochs)
+        is_clean = evidence.of_kind("clean")
+        is_caught = evidence.are_attacks & (scores > scores[is_clean].quantile(1 - _TRIAL_RATE)).cpu()
+
+        gates: list[Gate] = []
+        for n_groups, name in reversed(list(enumerate(evidence.widths))):
+            # Without attacks, nothing tells what a gate would lose.
+            if name not in _DOUBTS or n_groups == 0 or doubt == 1 or not (doubt or is_caught.any()):
+                continue
+
+            earlier, own = Combiner.fit(evidence.of_first_groups(n_groups), key, epochs=epochs)
+            for share in (doubt,) if doubt else _DOUBTS[name]:
+                gate = Gate(n_groups, earlier, float(own[is_clean].quantile(1 - share)))
+                if doubt or (own[is_caught] <= gate.cut).float().mean() <= _MOST_LOST:
+                    gates.insert(0, gate)
+                    scores = gate.joined(own, scores)
+                    break
+
+        return cls(gates, combiner), scores
 
     def __call__(self, values: Tensor) -> Tensor:
         """The score, from all the signals."""
-        second = self.combiner(values)
+        score = self.combiner(values)
+        for gate in reversed(self.gates):
+            score = gate.joined(gate.score(values), score)
 
-        return second if self.gate is None else self.gate.joined(self.gate.first_score(values), second)
+        return score
 
-    def score(self, signals: Signals, seen: Observation) -> Tensor:
-        """The same, from no more signals than it needs."""
-        if self.gate is None:
-            return self.combiner(torch.cat([*measure(signals.groups, seen).values()], 1))
+    def score(self, groups: Sequence[SignalGroup], seen: Observation, known: Sequence[Tensor] = ()) -> Tensor:
+        """The same, from no more signals than it needs. Those of the first groups may be ``known``."""
+        end = self.gates[0].n_groups if self.gates else len(groups)
+        known = [*known, *measure(groups[len(known) : end], seen).values()]
+        if not self.gates:
+            return self.combiner(torch.cat(known, 1))
 
-        early = torch.cat([*measure(signals.groups[: signals.n_early], seen).values()], 1)
-        first = self.gate.first_score(early)
+        gate, *later_gates = self.gates
+        own = gate.score(torch.cat(known, 1))
 
-        second = torch.zeros_like(first)
-        rows = rows_in_doubt(first > self.gate.cut)
+        later = torch.zeros_like(own)
+        rows = rows_in_doubt(own > gate.cut)
         if rows is not None:
-            late = measure(signals.groups[signals.n_early :], seen[rows])
-            second[rows] = self.combiner(torch.cat([early[rows], *late.values()], 1))
+            rest = Stages(later_gates, self.combiner)
+            later[rows] = rest.score(groups, seen[rows], [values[rows] for values in known])
 
-        return self.gate.joined(first, second)
+        return gate.joined(own, later)
 
 
 @fast_path
 def rows_in_doubt(is_in_doubt: Tensor) -> Tensor | slice | None:
-    """Those for the second stage, or None if there are none. Taking all would change no score."""
+    """Those for the next stage, or None if there are none. Taking all would change no score."""
     return is_in_doubt if is_in_doubt.any() else None

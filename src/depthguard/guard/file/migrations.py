@@ -90,7 +90,7 @@ def _fusion_1_to_2(detector: Config, tensors: dict[str, Tensor]) -> None:
 
 
 def _fusion_2_to_3(detector: Config, tensors: dict[str, Tensor]) -> None:
-    detector["gate"] = None
+    detector["gates"] = []
     detector["feedback"] = None
 
 

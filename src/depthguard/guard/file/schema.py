@@ -72,7 +72,15 @@ def tagged(tag: str, layout: StoredKeys) -> StoredKeys:
 
 
 _FUSION = keys(
-    "signals", "trained_on", "left_out", "families", "edits", "held_out", "gate", "feedback", judge="combiner"
+    "signals",
+    "trained_on",
+    "left_out",
+    "families",
+    "edits",
+    "held_out",
+    "gates",
+    "feedback",
+    judge="combiner",
 )
 
 SCHEMA: dict[type, StoredKeys] = {
@@ -136,7 +144,7 @@ SCHEMA: dict[type, StoredKeys] = {
     Backbone: tagged("backbone", keys("shape", "head", "centre", "directions", "protected")),
     LinearHead: keys("weight", "bias"),
     FeedbackEffect: keys("rate", "counts"),
-    Gate: keys("combiner", "cut"),
+    Gate: keys("n_groups", "combiner", "cut"),
     Combiner: keys("centre", "scale", "novelty", panel="tests"),
     Novelty: keys("whitening", "bank"),
     CombinedTests: keys("ensembles", "support", "tails", "shares"),

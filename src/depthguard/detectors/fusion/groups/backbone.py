@@ -31,7 +31,6 @@ class Backbone(SignalGroup):
     protected: tuple[int, ...]
 
     name = "witness"
-    is_costly = True
 
     @classmethod
     def obstacle(cls, context: FitContext) -> str | None:

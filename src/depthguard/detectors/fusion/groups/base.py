@@ -59,7 +59,7 @@ class Observation:
     gradient: Tensor | None  # of the margin, if a group needs it
 
     def __getitem__(self, rows: Tensor | slice) -> "Observation":
-        """For the second stage, which reads neither layers nor gradients."""
+        """For a later stage, which reads neither layers nor gradients."""
         x, logits, label, margin, coefficients = (
             values[rows] for values in (self.x, self.logits, self.label, self.margin, self.coefficients)
         )
@@ -72,7 +72,6 @@ class SignalGroup(ABC):
 
     name: ClassVar[str]
     needs_gradient: ClassVar[bool] = False
-    is_costly: ClassVar[bool] = False  # it takes further passes, so it belongs to the second stage
 
     @classmethod
     def obstacle(cls, context: FitContext) -> str | None:

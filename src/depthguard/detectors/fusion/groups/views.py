@@ -57,7 +57,6 @@ class Views(SignalGroup):
     views: list[View]
 
     name = "views"
-    is_costly = True
 
     @classmethod
     def fit(cls, setup: GroupSetup) -> Self:

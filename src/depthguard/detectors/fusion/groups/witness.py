@@ -16,7 +16,6 @@ class Witness(SignalGroup):
     identity: str  # tells one witness's saved work from another's
 
     name = "witness"
-    is_costly = True
 
     @classmethod
     def obstacle(cls, context: FitContext) -> str | None:
