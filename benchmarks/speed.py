@@ -20,9 +20,10 @@ from torch import Tensor
 import depthguard as dg
 from benchmarks import common
 
-DETECTORS = ["hamper", "fusion", "fusion:gradients=false"]
+DETECTORS = ["hamper", "fusion", "fusion:doubt=1"]
 ROUNDS = 5
-SINGLE_IMAGES = 30
+SINGLE_IMAGES = 100
+ATTACKED_IMAGES = 128
 
 Work = Callable[[], Any]
 
@@ -36,9 +37,9 @@ def seconds(work: Work, device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def race(ours: Work, baseline: Work, device: torch.device) -> list[float]:
+def race(ours: Work, baseline: Work, device: torch.device, rounds: int = ROUNDS) -> list[float]:
     """The two median times, taken in turns after a warm-up, so that both meet the same machine."""
-    times = [(seconds(ours, device), seconds(baseline, device)) for _ in range(1 + ROUNDS)]
+    times = [(seconds(ours, device), seconds(baseline, device)) for _ in range(1 + rounds)]
 
     return np.median(times[1:], 0).tolist()
 
@@ -85,6 +86,8 @@ def fit_and_check(setup: common.Setup, detector: str) -> dict[str, Any]:
 
     some = x[:SINGLE_IMAGES]
     bulk = race(lambda: guard.check(x), forward, device)
+    attacked = dg.attack(classifier, x[:ATTACKED_IMAGES], "pgd:steps=5").x
+    flood = race(lambda: guard.check(attacked), bare_model(classifier, attacked), device)
     alone = race(
         lambda: list(map(guard.check, some[:, None])), bare_model(classifier, some, alone=True), device
     )
@@ -92,6 +95,7 @@ def fit_and_check(setup: common.Setup, detector: str) -> dict[str, Any]:
     # Each pair is the guard's seconds and the bare model's.
     return {
         "bulk": [total / len(x) for total in bulk],
+        "attacked": [total / len(attacked) for total in flood],
         "alone": [total / len(some) for total in alone],
         "fit": [fit, np.median(passes) / len(x) * fitting_images],
         "memory": memory,
@@ -155,11 +159,14 @@ def main() -> None:
 
     rows = []
     for detector, cost in zip(detectors, results, strict=True):
-        ratios = [ratio_text(cost[key]) for key in ("bulk", "alone", "fit")]
+        ratios = [ratio_text(cost[key]) for key in ("bulk", "attacked", "alone", "fit")]
         rows.append(
             [f"`{detector}`", *ratios, f"{cost['memory'] / 1e9:.2f} GB", f"{cost['file'] / 1e6:.1f} MB"]
         )
-    common.table(["Guard", "Check, for each image", "One image alone", "Fit", "Peak memory", "File"], rows)
+    common.table(
+        ["Guard", "Check, for each image", "If attacked", "One image alone", "Fit", "Peak memory", "File"],
+        rows,
+    )
 
     ((fast, dense),) = common.measure(depth_times, [(options.images, options.device)], folder)
     print(f"Fast depth: {dense / fast:.1f}× quicker than dense ({1e3 * fast:.3g} and {1e3 * dense:.3g} ms)")

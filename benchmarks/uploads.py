@@ -8,6 +8,7 @@ depthguard. The report of the first service is left in OUT/uploads/crop.
 import re
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -22,8 +23,10 @@ import depthguard as dg
 from benchmarks import common
 from benchmarks.common.data import find
 from benchmarks.fusion import HEADLINE, only_guard, print_attacks, print_rates
+from benchmarks.speed import bare_model, race
 from depthguard.attacks.registry import Attack
 from depthguard.cli.reporters import LogLines
+from depthguard.data.arrays import to_uint8
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import open_images, with_ids
 from depthguard.data.splits import shuffled
@@ -34,6 +37,8 @@ from depthguard.progress import reporting_to
 
 SIDE = 128
 MORE_IMAGES = 24  # at a time
+TIMED_IMAGES = 192
+TIMED_ATTACKS = 32
 
 
 def stretched(picture: Image.Image) -> np.ndarray:
@@ -69,6 +74,19 @@ class Log(LogLines):
         super().say(text)
         if found := re.match(r"The fit will take about (\d+) minutes", text):
             self.announced = found[1]
+
+
+def load_model(device: torch.device, **options: Any) -> dg.Classifier:
+    return dg.load_classifier(f"hf:{find('clothing/resnet18')}", device=device, **options)
+
+
+def photographs(part: str, count: int, classifier: dg.Classifier) -> ImageSet:
+    return shuffled(with_ids(open_images(find(f"clothing/{part}"), classifier)), seed=0)[:count]
+
+
+def attack_cache(guard: dg.Guard, out: Path) -> AttackCache:
+    """The one that `evaluate` fills."""
+    return AttackCache(out / "cache", fitted(guard).classifier.with_witness(None), seed=0, rounded=True)
 
 
 def own_labels(service: str, classifier: dg.Classifier, files: list[Path]) -> np.ndarray:
@@ -116,6 +134,27 @@ def caught_by_family(
     return counts
 
 
+def check_costs(
+    guard: dg.Guard, test: ImageSet, cache: AttackCache, results: dict[str, Any]
+) -> dict[str, float]:
+    """From the model's own pixels, since any service decodes and resizes its files."""
+    spec = next(iter(results["attacks"].values()))["spec"]
+    attacked = cache.attack(test[: results["images"]["attacked"]], Attack.parse(spec))
+    batches = {
+        "clean": to_uint8(test[:TIMED_IMAGES].load()),
+        "attacked": attacked.x[attacked.success][:TIMED_ATTACKS],
+    }
+
+    costs = {}
+    for name, x in batches.items():
+        ours, bare = race(
+            partial(guard.check, x), bare_model(guard.classifier, x), guard.classifier.device, rounds=2
+        )
+        costs[name] = ours / bare
+
+    return costs
+
+
 def fit_and_test(
     service: str,
     witness: str | None,
@@ -123,25 +162,25 @@ def fit_and_test(
     clean: int,
     images: int,
     successes: int,
+    no_report: bool,
     device: torch.device,
     out: Path,
 ) -> dict[str, Any]:
-    classifier = dg.load_classifier(f"hf:{find('clothing/resnet18')}", device=device, **SERVICES[service][0])
-
-    def first(part: str, count: int) -> ImageSet:
-        return shuffled(with_ids(open_images(find(f"clothing/{part}"), classifier)), seed=0)[:count]
+    classifier = load_model(device, **SERVICES[service][0])
 
     start = time.monotonic()
     log = Log()
     with reporting_to(log):
         guard = dg.Guard(classifier, fpr=0.01, witness=witness)
-        guard.fit(first("holdout", holdout), first("train", holdout), cache=out / "cache")
+        guard.fit(
+            *(photographs(part, holdout, classifier) for part in ("holdout", "train")), cache=out / "cache"
+        )
     seconds = time.monotonic() - start
     name = f"{service}-witness" if witness else service
     guard.save(out / f"uploads/{name}.safetensors")
 
-    test = first("test", clean)
-    is_reported = service == "crop"
+    test = photographs("test", clean, classifier)
+    is_reported = service == "crop" and not no_report
     results = dg.evaluate(
         guard,
         test,
@@ -154,13 +193,12 @@ def fit_and_test(
     files = [test.file(row) for row in test.rows.tolist()]
     labels = guard.check([file.read_bytes() for file in files]).label
 
-    attacks = AttackCache(out / "cache", fitted(guard).classifier.with_witness(None), seed=0, rounded=True)
-
     return results | {
         "fit_seconds": seconds,
+        "passes": check_costs(guard, test, attack_cache(guard, out), results),
         "announced": log.announced,
         "other_labels": int((labels != own_labels(service, classifier, files)).sum()),
-        "families": caught_by_family(guard, results, test[images:], successes, attacks),
+        "families": caught_by_family(guard, results, test[images:], successes, attack_cache(guard, out)),
     }
 
 
@@ -168,6 +206,7 @@ def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--service", action="append", choices=SERVICES, help="may be repeated (all)")
     parser.add_argument("--witness", metavar="SOURCE", help="such as hf:facebook/dinov2-small")
+    parser.add_argument("--no-report", action="store_true", help="nor its attackers who know the guard")
     common.add_sizes(
         parser,
         holdout=common.Size(1400, 130, "photographs that fit and calibrate, and as many for the reference"),
@@ -178,7 +217,7 @@ def main() -> None:
     options = parser.parse_args()
 
     services = options.service or list(SERVICES)
-    sizes = (options.holdout, options.clean, options.images, options.successes)
+    sizes = (options.holdout, options.clean, options.images, options.successes, options.no_report)
     cases = [
         (service, options.witness, *sizes, torch.device(options.device), options.out) for service in services
     ]
@@ -199,6 +238,8 @@ def main() -> None:
         row("The model's accuracy", lambda run: 100 * run["model"]["accuracy"]),
         row("Fit, minutes", lambda run: run["fit_seconds"] / 60),
         row("As it announced", lambda run: run["announced"]),
+        row("A check in forward passes: clean", lambda run: run["passes"]["clean"]),
+        row("The same, attacked", lambda run: run["passes"]["attacked"]),
     ]
     common.table(["Caught at 1% (%)", *services], rows)
 

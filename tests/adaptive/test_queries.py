@@ -170,6 +170,18 @@ def test_a_rehearsal_finds_a_warp_that_the_real_monitor_does_not_follow(cifar10)
     assert not any(disguise.noise or disguise.brightness for disguise in chosen)
 
 
+def test_scattered_views_get_answers_from_a_monitor_that_refuses(resnet20, cifar10):
+    x, y = right_ones(resnet20, cifar10, 3)
+    basis = Basis(key=1, likeness=np.full(1000, 0.19, np.float32), calibration_sizes=(600,))
+
+    def refused(tactic):
+        oracle = Oracle(unguarded(resnet20), watch_of(History(basis, MonitorSettings())), refuses=True)
+        outcomes = QueryAttack("nes", tactic, 1 / 255, 120).run(oracle, x, y, [Disguise(stretch=0.17)] * 3)
+        return np.mean([answer.refused for outcome in outcomes for answer in outcome.answers])
+
+    assert refused("scatter") < 0.2 and refused("disguise") > 0.5
+
+
 def test_a_stand_in_gets_past_a_mark_that_stays(resnet20, cifar10):
     x, y = right_ones(resnet20, cifar10, 5)
 

@@ -19,6 +19,7 @@ from depthguard.testing import _patterns, _small_problem
 
 STORED = Path(__file__).with_name("stored")
 WHOLE_FUSION = "fusion-witness"  # with the groups of signals that the smaller files leave out
+PROTECTING = "fusion-backbone"  # with a backbone, protected classes, and a gate before each costly group
 SMALLER = {
     "fusion-clean": "fusion-clean:signals=confidence+counter+tones",  # the file for fusion has other signals
     "fusion": "fusion:signals=confidence+texture+views",
@@ -45,12 +46,18 @@ def stored_problem() -> tuple[dg.Classifier, torch.Tensor]:
 
 def stored_guard(path: Path) -> dg.Guard:
     classifier, _ = stored_problem()
-    return dg.Guard.load(path, classifier, _witness() if path.stem == WHOLE_FUSION else None)
+    return dg.Guard.load(path, classifier, {WHOLE_FUSION: _witness(), PROTECTING: _backbone()}.get(path.stem))
 
 
 def _witness() -> dg.Classifier:
     """The stored model, which sees the images a little brighter."""
     return dg.Classifier(stored_problem()[0].model, 0.48, 0.25)
+
+
+def _backbone() -> dg.Classifier:
+    """The stored model's convolutions and first flat features, which take only its own size."""
+    model = stored_problem()[0].model
+    return dg.Classifier(nn.Sequential(*model[:2], nn.Flatten(), nn.Unflatten(1, (128,))), 0.5, 0.25)
 
 
 def _write_problem(model: nn.Module, x: torch.Tensor) -> None:
@@ -72,6 +79,9 @@ def main() -> None:
     guards = {name: dg.Guard(classifier, SMALLER.get(name, name), fpr=0.1) for name in DETECTORS}
     guards["kd-per-class"] = dg.Guard(classifier, "kd", fpr=0.04, per_class=True)  # pools some classes
     guards[WHOLE_FUSION] = dg.Guard(classifier, "fusion:effort=quick", fpr=0.1, witness=_witness())
+
+    staged = "fusion:effort=quick,signals=confidence+views+witness,doubt=0.5"
+    guards[PROTECTING] = dg.Guard(classifier, staged, fpr=0.1, witness=_backbone(), protect="b")
 
     # Enough for the pixel network. The first 600 are the model's and the holdout's.
     references = {WHOLE_FUSION: tuple(part[600:] for part in _patterns(1800))}

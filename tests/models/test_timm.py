@@ -149,3 +149,16 @@ def test_a_checkpoint_with_two_new_heads(name, tmp_path):
     classifier = dg.load_classifier(f"timm:{name}", tmp_path / "tuned.pt")
     x = torch.rand(2, 3, 224, 224)
     assert torch.allclose(classifier(x), tuned(classifier.preprocessing.normalise(x)), atol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["resnet10t", "vit_tiny_patch16_224"])
+def test_a_model_without_a_head_is_a_backbone(architecture, tmp_path):
+    model = timm.create_model(architecture, num_classes=0).eval()
+    timm.models._hub.save_for_hf(model, tmp_path, safe_serialization=True)
+    backbone = dg.load_classifier(f"timm:{tmp_path}")
+    x = torch.rand(2, 3, 224, 224)
+
+    assert torch.allclose(backbone(x), model(backbone.inputs(x)), atol=1e-4)
+    assert backbone(x[..., :112, :112]).shape == (2, model.num_features)
+    with pytest.raises(dg.DepthguardError, match="no trained classification head"):
+        dg.Guard(backbone, "softmax").fit(x)

@@ -74,7 +74,7 @@ def fit(
     )
 
     with _cache_folder(cache, out) as folder:
-        guard.fit(data, reference, adversarial=adversarial, feedback=feedback, cache=folder)
+        guard.fit(data, reference, adversarial=adversarial, feedback=feedback, like=like, cache=folder)
         guard.save(out)
 
     _show_facts(guard.describe())

@@ -59,6 +59,7 @@ class FitContext:
     # These serve fusion, and may change between releases.
     fpr: float = 0.05
     feedback: Feedback | None = None
+    earlier: "Detector | None" = None  # of the same spec, for the same pixels, classes and witness
 
     @property
     def victim(self) -> Classifier:

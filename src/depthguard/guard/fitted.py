@@ -80,8 +80,8 @@ class Record:
     seed: int
     model: ModelFacts
     calibration: Tensor  # sorted clean scores
-    # The identities of the images in each part: "reference", "fitting", "calibration" and any "adversarial"
-    # and "feedback".
+    # The identities of the images in each part: "reference", "fitting", "calibration" and any "adversarial",
+    # "feedback" and "earlier", which only the guard before a refit learnt from.
     images: dict[str, Tensor]
     per_class: PerClass | None = None
     witness: ModelFacts | None = None

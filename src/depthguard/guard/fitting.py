@@ -12,12 +12,15 @@ from depthguard.attacks.direction import protecting
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import open_adversarial, open_images, predictions, with_ids, with_labels
 from depthguard.data.splits import shuffled
-from depthguard.detectors.base import Detector, FitContext
+from depthguard.detectors.base import Detector, Feedback, FitContext
+from depthguard.detectors.fusion.detector import FusionClean
 from depthguard.detectors.registry import parse_detector
 from depthguard.errors import DepthguardError, warn
+from depthguard.guard import refit
 from depthguard.guard.calibration import uneven_classes
 from depthguard.guard.coverage import warn_of_few_classes
 from depthguard.guard.feedback import apart_from_calibration, open_feedback, without_marked_attacks
+from depthguard.guard.file.stored import StoredGuard
 from depthguard.guard.fitted import FittedGuard, ModelFacts, PerClass, Record
 from depthguard.guard.scoring import calibration_scores
 from depthguard.guard.splitting import Split, distinct_images, split_holdout, usable_attacks
@@ -29,6 +32,7 @@ from depthguard.numerics import conformal
 from depthguard.numerics.likeness import grouping_levels
 from depthguard.numerics.noise import derive_key
 from depthguard.numerics.phases import signature_bits
+from depthguard.progress import say
 
 _LEAST_ACCURACY = 0.35  # of the way from chance to perfect
 
@@ -47,6 +51,7 @@ class FitSettings:
     withheld: frozenset[str]
     cache: Path | None
     feedback: Path | None
+    like: StoredGuard | None
 
 
 def fit_guard(
@@ -67,6 +72,8 @@ def fit_guard(
         feedback = open_feedback(settings.feedback, classifier) if settings.feedback else None
         images = without_marked_attacks(images, feedback) if feedback else images
         split = _split(images, reference, classifier, kind, settings)
+        earlier = _earlier_guard(classifier, split, kind, settings)
+        split = refit.apart_from(earlier.record, split) if earlier else split
         feedback = feedback and apart_from_calibration(feedback, split)
 
         # What may be wrong with the models shows before the long work.
@@ -74,18 +81,11 @@ def fit_guard(
         _warn_of_low_accuracy(model)
         warn_of_few_classes(split.calibration, classifier)
         check_gradient_source(classifier, split.fitting[:SAMPLE_SIZE].batches(classifier))
-        witness = None
-        if classifier.witness is not None and classifier.witness.outputs.features:
-            backbone = sized_backbone(classifier, classifier.witness, split.reference)
-            classifier = classifier.with_witness(backbone)
-            witness = ModelFacts.of(backbone, accuracy=None)
-        elif classifier.witness is not None:
-            check_agreement(classifier, classifier.witness, split.fitting)
-            witness = _model_facts(classifier.witness, split.calibration)
+        classifier, witness = _with_witness_settled(classifier, split, earlier)
 
         attacked = _users_attacks(adversarial, classifier, kind, split, settings)
-        context = _context(classifier, split, attacked, settings)
-        detector = kind.fit(replace(context, feedback=feedback), **options)
+        context = _context(classifier, split, attacked, feedback, earlier, settings)
+        detector = kind.fit(context, **options)
         scores, labels = calibration_scores(detector, classifier, split.calibration)
 
     ids = {part: members.ids for part, members in vars(split).items()}
@@ -93,6 +93,9 @@ def fit_guard(
         ids["adversarial"] = attacked.ids.unique()
     if feedback is not None:
         ids["feedback"] = torch.cat([feedback.attacks.ids, feedback.honest.ids]).unique()
+    if earlier is not None:
+        known_before = refit.learnt_from(earlier.record)
+        ids["earlier"] = known_before[~torch.isin(known_before, torch.cat(list(ids.values())))]
 
     per_class = _per_class(labels, settings.fpr) if settings.per_class else None
     uneven = {} if settings.per_class else _uneven(scores, labels, settings.fpr)
@@ -123,8 +126,7 @@ def recalibrate(guard: FittedGuard, data: Any, fpr: float, per_class: bool) -> t
     given = with_ids(open_images(data, guard.classifier))
     images = distinct_images(given, fpr=fpr, seed=record.seed)
 
-    learnt = torch.cat([ids for part, ids in record.images.items() if part != "calibration"])
-    used = torch.isin(images.ids, learnt)
+    used = torch.isin(images.ids, refit.learnt_from(record))
     if used.any():
         warn(f"{int(used.sum())} of these images fitted the detector, and were left out of the calibration")
     images = images[~used]
@@ -161,6 +163,26 @@ def _with_witness_if_used(
     return paired(classifier, witness)
 
 
+def _with_witness_settled(
+    classifier: Classifier, split: Split, earlier: StoredGuard | None
+) -> tuple[Classifier, ModelFacts | None]:
+    """A backbone gets its size, and a witness with a head must have the model's classes."""
+    witness = classifier.witness
+    if witness is None:
+        return classifier, None
+
+    if not witness.outputs.features:
+        check_agreement(classifier, witness, split.fitting)
+        return classifier, _model_facts(witness, split.calibration)
+
+    if earlier is not None and earlier.record.witness is not None:
+        backbone = witness.for_shape(earlier.record.witness.preprocessing.shape)
+    else:
+        backbone = sized_backbone(classifier, witness, split.reference)
+
+    return classifier.with_witness(backbone), ModelFacts.of(backbone, accuracy=None)
+
+
 def _split(
     holdout: ImageSet, reference: Any, classifier: Classifier, kind: type[Detector], settings: FitSettings
 ) -> Split:
@@ -172,6 +194,19 @@ def _split(
         fpr=settings.fpr,
         seed=settings.seed,
     )
+
+
+def _earlier_guard(
+    classifier: Classifier, split: Split, kind: type[Detector], settings: FitSettings
+) -> StoredGuard | None:
+    if settings.like is None or not issubclass(kind, FusionClean) or settings.withheld:
+        return None
+
+    obstacle = refit.obstacle(settings.like.record, classifier, split, settings.spec, settings.seed)
+    if obstacle:
+        say(f"Nothing is taken over from {settings.like.path}, as {obstacle}.")
+
+    return None if obstacle else settings.like
 
 
 def _users_attacks(
@@ -190,7 +225,12 @@ def _users_attacks(
 
 
 def _context(
-    classifier: Classifier, split: Split, attacked: ImageSet | None, settings: FitSettings
+    classifier: Classifier,
+    split: Split,
+    attacked: ImageSet | None,
+    feedback: Feedback | None,
+    earlier: StoredGuard | None,
+    settings: FitSettings,
 ) -> FitContext:
     if settings.cache is not None:
         _make_cache(settings.cache)
@@ -203,6 +243,8 @@ def _context(
         # The key depends on the images too, so the default seed does not give a guard's secrets away.
         key=derive_key(settings.seed, int(split.fitting.ids.sum())),
         fpr=settings.fpr,
+        feedback=feedback,
+        earlier=earlier.detector(classifier.device) if earlier else None,
         withheld=settings.withheld,
         cache=settings.cache,
         stand_in=classifier.stand_in_for(split.fitting[:1].load(classifier.device)),

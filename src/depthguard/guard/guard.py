@@ -88,6 +88,7 @@ class Guard:
         *,
         adversarial: Any = None,
         feedback: str | os.PathLike[str] | None = None,
+        like: str | os.PathLike[str] | None = None,
         without: Iterable[str] = (),
         cache: str | os.PathLike[str] | None = None,
     ) -> Self:
@@ -100,6 +101,8 @@ class Guard:
             adversarial: Attacks to learn from: the output of ``attack``, a path to one, or a list of these.
             feedback: A table of reviewed images, with the columns ``file`` and ``verdict``, which is
                 ``honest`` or ``attack``. They train the detector, and never calibrate it.
+            like: The file of an earlier guard with these settings, as for the model's last weights. The fit
+                takes over what does not depend on the model, and fine-tunes the rest.
             without: Attack families to keep out of the detector's own training mix.
             cache: A folder where a long fit keeps its work, so that it resumes when it is run again after
                 a kill. It is made if need be, and left in place. Keep it as secret as the guard.
@@ -117,6 +120,7 @@ class Guard:
             withheld=known_families(without),
             cache=None if cache is None else Path(cache),
             feedback=None if feedback is None else Path(feedback),
+            like=None if like is None else StoredGuard(like),
         )
 
         self._fitted = fit_guard(self.classifier, settings, holdout, reference, adversarial)

@@ -24,17 +24,17 @@ EPOCHS = 10  # of the ensembles
 # The power of its importance by which the ensembles scale a signal. The many signals of texture would drown
 # the few that also tell of unknown attacks.
 _DAMPING = 2 / 3
-_GIVEN_SHARE = 0.25  # the least share of the attacks' weight that goes to the user's own
-_MARKED_SHARE = 0.25  # likewise, of the honest edits' weight, to the images that were marked honest
+
+# The least share of the attacks' weight, or of the honest edits', that goes to what the user gave.
+_USERS_SHARES = {"given": 0.25, "marked as attacks": 0.5, "marked honest": 0.25}
+
 _ATTACKS_WEIGHT = 0.5  # against 1 for the clean and the edited images together
 _GROUP_WIDTH = 8  # to the novelty score, a wider group counts as this many signals
 
-_USERS_ATTACKS = ("given", "marked as attacks")
-
-# What each ensemble learns from, and the noise on its inputs.
+# What each ensemble learns from, and the noise on its inputs. A few marks would cost the specialist its own.
 _ENSEMBLES = {
-    "committee": (("render", "listed", *_USERS_ATTACKS), 0.5),
-    "specialist": (("listed", *_USERS_ATTACKS), 0.25),
+    "committee": (("render", "listed", "given", "marked as attacks"), 0.5),
+    "specialist": (("listed", "given"), 0.25),
 }
 
 
@@ -47,11 +47,17 @@ class Combiner:
 
     @classmethod
     def fit(
-        cls, evidence: Evidence, key: int, support: float = 0, epochs: int = EPOCHS
+        cls,
+        evidence: Evidence,
+        key: int,
+        support: float = 0,
+        epochs: int = EPOCHS,
+        start: "Combiner | None" = None,
     ) -> tuple["Combiner", Tensor]:
         """Also gives each row's score, from fits that had not seen its source.
 
-        ``support`` is the support test's share of the false alarms.
+        ``support`` is the support test's share of the false alarms. The ensembles go on from those of a
+        ``start``, which are for the same signals of another model.
         """
         values = evidence.values
         sources = torch.cat([part.sources for part in evidence.parts])
@@ -69,6 +75,7 @@ class Combiner:
             return cls(centre, scale, novelty, None), strangeness
 
         emphasis = importance**_DAMPING
+        earlier = start.tests.ensembles if start and start.tests and len(start.centre) == len(centre) else {}
         ensembles = {}
         statistics = {"novelty": strangeness}
         for name, (kinds, jitter) in _ENSEMBLES.items():
@@ -76,8 +83,9 @@ class Combiner:
             if attacked.any() and (name == "committee" or evidence.of_kind("render").any()):
                 weights = _weights(evidence, attacked)
                 rng = generator(key, name)
+                first = earlier[name].with_inputs_scaled(1 / emphasis) if name in earlier else None
                 ensemble, votes = train_ensemble(
-                    rows * emphasis, attacked, weights, sources, rng, jitter, epochs
+                    rows * emphasis, attacked, weights, sources, rng, jitter, epochs, first
                 )
                 ensembles[name] = ensemble.with_inputs_scaled(emphasis)
                 statistics[name] = votes
@@ -118,19 +126,18 @@ def _importance(evidence: Evidence) -> Tensor:
 def _weights(evidence: Evidence, attacked: Tensor) -> Tensor:
     """How often each row is drawn in training. Attacks outside ``attacked`` never are."""
     clean = evidence.of_kind("clean")
-    honest = _boosted(
-        evidence.of_kind("honest", "marked honest"), evidence.of_kind("marked honest"), _MARKED_SHARE
-    )
-    attacks = _boosted(attacked, evidence.of_kind(*_USERS_ATTACKS), _GIVEN_SHARE)
+    honest = _boosted(evidence, ~evidence.are_attacks & ~clean)
 
-    return (clean / clean.sum() + honest) / 2 + _ATTACKS_WEIGHT * attacks
+    return (clean / clean.sum() + honest) / 2 + _ATTACKS_WEIGHT * _boosted(evidence, attacked)
 
 
-def _boosted(rows: Tensor, given: Tensor, share: float) -> Tensor:
-    """Weights for the ``rows`` that sum to 1, of which the ``given`` ones have at least this share."""
-    generated = (rows & ~given).sum()
-    boost = (share / (1 - share) * generated / given.sum().clamp_min(1)).clamp_min(1)
-    weights = torch.where(given, boost, 1.0) * rows
+def _boosted(evidence: Evidence, rows: Tensor) -> Tensor:
+    """Weights for these rows that sum to 1."""
+    weights = rows.float()
+    for kind, share in _USERS_SHARES.items():
+        given = rows & evidence.of_kind(kind)
+        boost = share / (1 - share) * weights[~given].sum() / given.sum().clamp_min(1)
+        weights[given] = boost.clamp_min(1)
 
     return weights / weights.sum()
 

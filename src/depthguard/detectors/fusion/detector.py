@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from depthguard import specs
 from depthguard.detectors.base import Detector, FitContext, Scored
 from depthguard.detectors.fusion import examples
-from depthguard.detectors.fusion.combiner import EPOCHS, Combiner, shapley_values
+from depthguard.detectors.fusion.combiner import Combiner, shapley_values
 from depthguard.detectors.fusion.evidence import MARKS, Evidence, gather
 from depthguard.detectors.fusion.feedback import FeedbackEffect, most_suspicious_readings
 from depthguard.detectors.fusion.forecast import announce
@@ -24,7 +23,7 @@ from depthguard.detectors.fusion.honest_edits import TRAINED_EDITS
 from depthguard.detectors.fusion.patches import PatchBasis
 from depthguard.detectors.fusion.renders.render import family_of
 from depthguard.detectors.fusion.signals import GROUPS, Signals, groups_for, measure
-from depthguard.detectors.fusion.stages import Gate, Stages
+from depthguard.detectors.fusion.stages import Gate, Stages, Training
 from depthguard.detectors.mix import nothing_to_learn
 from depthguard.errors import DepthguardError, warn
 from depthguard.models.classifier import Classifier, input_gradient
@@ -34,7 +33,7 @@ from depthguard.specs import Count, Index, Names, Reader
 _MOST_IMAGES = 5000
 _BASIS_IMAGES = 512
 _SUPPORT = 0.1  # the support test's share of the false alarms
-_EPOCHS_ON_PHOTOGRAPHS = 30  # they give fewer examples
+_REFIT_SHARE = 0.3  # of the training attacks, to fine-tune on
 _EFFORTS = {"quick": 0.3, "normal": 1.0, "thorough": 3.0}
 
 _WEAKER = (
@@ -86,9 +85,18 @@ class FusionClean(Detector):
         if support and not has_support:
             raise DepthguardError("support= needs fusion, with the views or the witness among its signals")
 
+        earlier = _earlier(context, groups)
+        kept = (
+            {group.name: group for group in earlier.signals.groups if group.outlives_model} if earlier else {}
+        )
+        training = Training(
+            context.key, support, doubt, context.has_photographs, _to_fine_tune(earlier, context)
+        )
+
         batches = examples.clean_batches(context, _EFFORTS[effort])
         if cls.uses_attacks:
-            batches += examples.attack_batches(context, _EFFORTS[effort], gradients=not no_gradients)
+            share = _REFIT_SHARE if training.start else 1
+            batches += examples.attack_batches(context, share * _EFFORTS[effort], gradients=not no_gradients)
         batches += examples.marked_batches(context)
         if cls.uses_attacks and no_gradients:
             left_out.append(
@@ -97,14 +105,19 @@ class FusionClean(Detector):
             if context.adversarial is None:
                 warn(f"{no_gradients}, {_WEAKER}")
 
-        basis = PatchBasis.fit(context.clean[:_BASIS_IMAGES].batches(context.classifier))
+        basis = (
+            earlier.signals.basis
+            if earlier
+            else PatchBasis.fit(context.clean[:_BASIS_IMAGES].batches(context.classifier))
+        )
         setup = GroupSetup(context, basis, fit_cache(context), views, steps, _EFFORTS[effort])
 
-        with following(announce(setup, groups, batches) if is_reported() else {}):
-            fitted = Signals(basis, [groups_for(context.classifier)[name].fit(setup) for name in groups])
+        kinds = groups_for(context.classifier)
+        with following(announce(setup, groups, kept, batches) if is_reported() else {}):
+            fitted = Signals(basis, [kept.get(name) or kinds[name].fit(setup) for name in groups])
             evidence = gather(context, fitted, batches, setup.cache)
 
-        return cls._learn(context, fitted, evidence, left_out, support, doubt)
+        return cls._learn(context, fitted, evidence, left_out, training)
 
     @classmethod
     def _asked_groups(
@@ -134,8 +147,7 @@ class FusionClean(Detector):
         signals: Signals,
         evidence: Evidence,
         left_out: list[str],
-        support: float,
-        doubt: float | None,
+        training: Training,
     ) -> Self:
         if not all(part.values.isfinite().all() for part in evidence.parts if part.kind == "clean"):
             raise DepthguardError("some clean images score NaN: check that the model's outputs are finite")
@@ -149,11 +161,8 @@ class FusionClean(Detector):
         if cls.uses_attacks and not counts:
             raise nothing_to_learn()
 
-        epochs = _EPOCHS_ON_PHOTOGRAPHS if context.has_photographs else EPOCHS
-        learn = partial(Stages.fit, key=context.key, support=support, epochs=epochs, doubt=doubt)
-
         unmarked = replace(evidence, parts=[part for part in evidence.parts if part.kind not in MARKS])
-        stages, scores = learn(unmarked)
+        stages, scores = Stages.fit(unmarked, training)
         held_out = HeldOut.of(unmarked, scores) if counts else None
 
         effect = None
@@ -162,7 +171,7 @@ class FusionClean(Detector):
             before = stages(evidence.values).masked_scatter(
                 ~evidence.of_kind(*MARKS).to(scores.device), scores
             )
-            stages, scores = learn(evidence)
+            stages, scores = Stages.fit(evidence, training)
             held_out = HeldOut.of(evidence, scores)
             effect = FeedbackEffect.of(evidence, context.fpr, before, scores)
 
@@ -243,6 +252,26 @@ class Fusion(FusionClean):
     uses_attacks = True
     makes_attacks = True
     uses_feedback = True
+
+
+def _earlier(context: FitContext, groups: list[str]) -> FusionClean | None:
+    """Guards of earlier releases have their groups in another order, and a pixel network that saw no file."""
+    earlier = context.earlier
+    if isinstance(earlier, FusionClean) and [group.name for group in earlier.signals.groups] == groups:
+        return earlier
+
+    return None
+
+
+def _to_fine_tune(earlier: FusionClean | None, context: FitContext) -> Stages | None:
+    """For a model with the same layers. What the user's attacks and marks teach is learnt afresh."""
+    if earlier is None or earlier.feedback or examples.GIVEN in earlier.families:
+        return None
+    if context.feedback or context.adversarial is not None:
+        return None
+
+    has_its_layers = set(earlier.describe()["layers"]) <= {layer.name for layer in context.profile.layers}
+    return Stages(earlier.gates, earlier.combiner) if has_its_layers else None
 
 
 def _usable_groups(context: FitContext, asked: Sequence[str]) -> tuple[list[str], list[str]]:

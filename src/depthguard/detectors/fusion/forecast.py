@@ -1,7 +1,7 @@
 """How long a fit will take: a little of each kind of work is timed, and scaled up."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from depthguard.cache import Cache
@@ -21,10 +21,12 @@ _VIEWS_TRIED = 7  # about, to choose among them
 _CALIBRATION_IMAGES = 0.7  # about, for each fitting image
 
 
-def announce(setup: GroupSetup, groups: Collection[str], batches: Sequence[Batch]) -> Plan:
-    """Tell the user, and give the seconds that each stage should take."""
+def announce(
+    setup: GroupSetup, groups: Collection[str], kept: Mapping[str, SignalGroup], batches: Sequence[Batch]
+) -> Plan:
+    """Tell the user, and give the seconds that each stage should take. ``kept`` groups need no fit."""
     with silently():
-        plan = _plan(setup, groups, batches)
+        plan = _plan(setup, groups, kept, batches)
 
     total = sum(map(sum, plan.values()))
     if total < 90:
@@ -36,7 +38,9 @@ def announce(setup: GroupSetup, groups: Collection[str], batches: Sequence[Batch
     return plan
 
 
-def _plan(setup: GroupSetup, groups: Collection[str], batches: Sequence[Batch]) -> Plan:
+def _plan(
+    setup: GroupSetup, groups: Collection[str], kept: Mapping[str, SignalGroup], batches: Sequence[Batch]
+) -> Plan:
     context = setup.context
     classifier = context.classifier
     sample = context.clean[: max(context.profile.batch_size, _TRIAL_IMAGES)]
@@ -49,7 +53,8 @@ def _plan(setup: GroupSetup, groups: Collection[str], batches: Sequence[Batch]) 
 
     one_pass = per_image(lambda x: classifier(x).cpu())
     kinds = groups_for(classifier)
-    fitted: list[SignalGroup] = [kinds[name].fit(trial) for name in groups if name not in ("depth", "pixels")]
+    groups = [name for name in groups if name not in kept]
+    fitted = [*kept.values(), *(kinds[name].fit(trial) for name in groups if name not in ("depth", "pixels"))]
 
     plan: dict[str, Sequence[float]] = {}
     if "depth" in groups:
@@ -67,7 +72,7 @@ def _plan(setup: GroupSetup, groups: Collection[str], batches: Sequence[Batch]) 
 
     signals = Signals(setup.basis, fitted)
     one_check = per_image(lambda x: [part.cpu() for part in signals(classifier, x).values()])
-    if any(isinstance(group, backbone.Backbone) for group in fitted):
+    if any(kinds[name] is backbone.Backbone for name in groups):
         plan[backbone.STAGE] = [one_check * len(context.reference[: backbone.MOST_IMAGES])]
 
     making = _making(trial, batches, one_pass)

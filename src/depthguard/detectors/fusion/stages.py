@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from depthguard.detectors.fusion.combiner import Combiner
+from depthguard.detectors.fusion.combiner import EPOCHS, Combiner
 from depthguard.detectors.fusion.evidence import Evidence
 from depthguard.detectors.fusion.groups.base import Observation, SignalGroup
 from depthguard.detectors.fusion.signals import measure
@@ -17,10 +17,12 @@ from depthguard.numerics.fast_paths import fast_path
 # How fast the score may rise beyond a cut. Without a jump there, rounding cannot change it by much.
 _STEEPNESS = 30.0
 
-# The shares of clean images that a fit may leave in doubt. An unknown attack needs more room than a known one.
+# The shares of clean images that a fit may leave in doubt. Unknown attacks need room to spare.
 _DOUBTS = {"views": (0.25, 0.35, 0.5), "witness": (0.1, 0.15, 0.25, 0.35, 0.5)}
 _TRIAL_RATE = 0.02
 _MOST_LOST = 0.02  # of the held-out attacks that all the signals catch at that rate
+
+_EPOCHS_ON_PHOTOGRAPHS = 30  # they give fewer examples
 
 
 @dataclass
@@ -48,33 +50,60 @@ class Gate:
 
 
 @dataclass(frozen=True)
+class Training:
+    key: int
+    support: float  # that test's share of the false alarms
+    # The share of clean images that pass each gate. None takes the least that loses next to nothing, and
+    # leaves out a gate for which there is none.
+    doubt: float | None
+    on_photographs: bool
+    start: "Stages | None" = None  # to fine-tune
+
+    @property
+    def epochs(self) -> int:
+        return _EPOCHS_ON_PHOTOGRAPHS if self.on_photographs else EPOCHS
+
+    def doubts(self, group: str) -> tuple[float, ...]:
+        """The shares to try for a gate before that group."""
+        if group not in _DOUBTS or self.doubt == 1:
+            return ()
+        if self.doubt is not None:
+            return (self.doubt,)
+
+        # The resize can wipe out all of an attack's texture, and then only the views tell.
+        return () if group == "views" and self.on_photographs else _DOUBTS[group]
+
+
+@dataclass(frozen=True)
 class Stages:
     gates: list[Gate]
     combiner: Combiner  # of all the signals
 
     @classmethod
-    def fit(
-        cls, evidence: Evidence, *, key: int, support: float, epochs: int, doubt: float | None
-    ) -> tuple[Self, Tensor]:
-        """Also gives each row's score, from fits that had not seen its source.
+    def fit(cls, evidence: Evidence, training: Training) -> tuple[Self, Tensor]:
+        """Also gives each row's score, from fits that had not seen its source."""
+        start = training.start
+        combiner, scores = Combiner.fit(
+            evidence, training.key, training.support, training.epochs, start.combiner if start else None
+        )
 
-        ``doubt`` is the share of clean images that pass each gate. None takes the least that loses next to
-        nothing, and leaves out a gate for which there is none.
-        """
-        combiner, scores = Combiner.fit(evidence, key, support, epochs)
         is_clean = evidence.of_kind("clean")
         is_caught = evidence.are_attacks & (scores > scores[is_clean].quantile(1 - _TRIAL_RATE)).cpu()
+        starts = {gate.n_groups: gate.combiner for gate in start.gates} if start else {}
 
         gates: list[Gate] = []
         for n_groups, name in reversed(list(enumerate(evidence.widths))):
+            doubts = training.doubts(name)
             # Without attacks, nothing tells what a gate would lose.
-            if name not in _DOUBTS or n_groups == 0 or doubt == 1 or not (doubt or is_caught.any()):
+            if not n_groups or not doubts or not (training.doubt or is_caught.any()):
                 continue
 
-            earlier, own = Combiner.fit(evidence.of_first_groups(n_groups), key, epochs=epochs)
-            for share in (doubt,) if doubt else _DOUBTS[name]:
-                gate = Gate(n_groups, earlier, float(own[is_clean].quantile(1 - share)))
-                if doubt or (own[is_caught] <= gate.cut).float().mean() <= _MOST_LOST:
+            before = evidence.of_first_groups(n_groups)
+            earlier, own = Combiner.fit(before, training.key, 0, training.epochs, starts.get(n_groups))
+
+            for doubt in doubts:
+                gate = Gate(n_groups, earlier, float(own[is_clean].quantile(1 - doubt)))
+                if training.doubt or (own[is_caught] <= gate.cut).float().mean() <= _MOST_LOST:
                     gates.insert(0, gate)
                     scores = gate.joined(own, scores)
                     break

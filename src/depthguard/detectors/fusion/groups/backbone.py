@@ -31,6 +31,7 @@ class Backbone(SignalGroup):
     protected: tuple[int, ...]
 
     name = "witness"
+    outlives_model = True
 
     @classmethod
     def obstacle(cls, context: FitContext) -> str | None:

@@ -32,7 +32,9 @@ def fit_cache(context: FitContext) -> Cache:
     models = [model_digest(model, context.clean) for model in (context.classifier, context.stand_in) if model]
     images = [context.clean.ids, context.clean.y, context.reference.sources, context.reference.labels]
 
-    return Cache(context.cache).keyed(context.key, models, images, *context.classifier.protected)
+    cache = Cache(context.cache).keyed(context.key, models, images, *context.classifier.protected)
+
+    return cache if context.earlier is None else cache.keyed(context.earlier)
 
 
 def model_digest(classifier: Classifier, images: ImageSet) -> str:
@@ -72,6 +74,7 @@ class SignalGroup(ABC):
 
     name: ClassVar[str]
     needs_gradient: ClassVar[bool] = False
+    outlives_model: ClassVar[bool] = False  # what it learns at length holds for other weights too
 
     @classmethod
     def obstacle(cls, context: FitContext) -> str | None:

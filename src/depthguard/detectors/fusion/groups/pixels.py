@@ -22,6 +22,7 @@ class Pixels(SignalGroup):
     network: PixelNetwork
 
     name = "pixels"
+    outlives_model = True
 
     @classmethod
     def obstacle(cls, context: FitContext) -> str | None:
