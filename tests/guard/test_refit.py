@@ -59,9 +59,9 @@ def test_it_keeps_the_networks_and_needs_fewer_attacks(earlier, retrained, backb
     assert not torch.isin(after["calibration"], torch.cat([before["fitting"], before["reference"]])).any()
 
 
-def test_what_the_earlier_guard_learnt_from_never_calibrates(earlier, retrained, backbone, digits):
+def test_what_the_earlier_guard_learnt_from_never_calibrates(earlier, retrained, backbone, digits, reference):
     old, path = earlier
-    new = dg.Guard(retrained, DETECTOR, witness=backbone).fit(digits[0][485:700], like=path)
+    new = dg.Guard(retrained, DETECTOR, witness=backbone).fit(digits[0][485:700], reference, like=path)
     known = fitted(old).record.images["fitting"]
 
     assert learnt(new, "witness") == learnt(old, "witness")
@@ -81,7 +81,9 @@ def test_nothing_is_taken_over_where_it_would_be_wrong(
     options = {"seed": {"seed": 1}, "witness": {"witness": other}, "protect": {"protect": 3}, "images": {}}
 
     guard = dg.Guard(retrained, DETECTOR, **{"witness": backbone} | options[change])
-    guard.fit(reference[0][:100] if change == "images" else digits[0][900:1000], like=path)
+    guard.fit(
+        reference[0][:100] if change == "images" else digits[0][900:1000], reference[0][100:200], like=path
+    )
 
     assert learnt(guard, "witness") != learnt(old, "witness")
     assert "earlier" not in guard.describe()["images"]

@@ -61,11 +61,14 @@ def is_a_backbone(witness: Classifier, shape: Shape, n_classes: int) -> bool:
 
 def sized_backbone(classifier: Classifier, backbone: Classifier, reference: ImageSet) -> Classifier:
     """At the smallest input size whose linear head is about as accurate as that of any larger one."""
+    own_size = backbone.preprocessing.size or reference.shape[1:]
     channels = backbone.input_channels
+    if not _takes(backbone, (channels, *own_size)):
+        channels = reference.shape[0]
+
     sides = [side for side in _SIDES if side <= max(_LARGEST_USUAL_SIDE, *reference.shape[1:])]
     shapes = [(channels, side, side) for side in sides if _takes(backbone, (channels, side, side))]
     if len(shapes) < 2 or not len(reference):
-        own_size = backbone.preprocessing.size or reference.shape[1:]
         return backbone.for_shape(shapes[-1] if shapes else (channels, *own_size))
 
     images = with_labels(reference[:_IMAGES_FOR_SIZE], classifier)
