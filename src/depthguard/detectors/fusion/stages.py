@@ -1,6 +1,6 @@
 """A check in stages: each costly group of signals is asked only about images that are left in doubt."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -63,15 +63,18 @@ class Training:
     def epochs(self) -> int:
         return _EPOCHS_ON_PHOTOGRAPHS if self.on_photographs else EPOCHS
 
-    def doubts(self, group: str) -> tuple[float, ...]:
+    def doubts(self, group: str, groups: Collection[str]) -> tuple[float, ...]:
         """The shares to try for a gate before that group."""
         if group not in _DOUBTS or self.doubt == 1:
             return ()
         if self.doubt is not None:
             return (self.doubt,)
 
-        # The resize can wipe out all of an attack's texture, and then only the views tell.
-        return () if group == "views" and self.on_photographs else _DOUBTS[group]
+        # An attack that leaves no texture, as after a resize, passes the first signals. The views see it, and
+        # only they can tell that the witness should be asked.
+        needs_views = self.on_photographs or "witness" in groups
+
+        return () if group == "views" and needs_views else _DOUBTS[group]
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ class Stages:
 
         gates: list[Gate] = []
         for n_groups, name in reversed(list(enumerate(evidence.widths))):
-            doubts = training.doubts(name)
+            doubts = training.doubts(name, evidence.widths)
             # Without attacks, nothing tells what a gate would lose.
             if not n_groups or not doubts or not (training.doubt or is_caught.any()):
                 continue
