@@ -20,7 +20,7 @@ from torch import Tensor
 import depthguard as dg
 from benchmarks import common
 
-DETECTORS = ["hamper", "fusion", "fusion:doubt=1"]
+DETECTORS = ["hamper", "fusion", "fusion:doubt=0.25"]
 ROUNDS = 5
 SINGLE_IMAGES = 100
 ATTACKED_IMAGES = 128

@@ -1,6 +1,6 @@
 """A check in stages: each costly group of signals is asked only about images that are left in doubt."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -17,8 +17,7 @@ from depthguard.numerics.fast_paths import fast_path
 # How fast the score may rise beyond a cut. Without a jump there, rounding cannot change it by much.
 _STEEPNESS = 30.0
 
-# The shares of clean images that a fit may leave in doubt. Unknown attacks need room to spare.
-_DOUBTS = {"views": (0.25, 0.35, 0.5), "witness": (0.1, 0.15, 0.25, 0.35, 0.5)}
+_DOUBTS = (0.1, 0.15, 0.25, 0.35, 0.5)  # the shares of clean images that a fit may send on to the witness
 _TRIAL_RATE = 0.02
 _MOST_LOST = 0.02  # of the held-out attacks that all the signals catch at that rate
 
@@ -53,8 +52,8 @@ class Gate:
 class Training:
     key: int
     support: float  # that test's share of the false alarms
-    # The share of clean images that pass each gate. None takes the least that loses next to nothing, and
-    # leaves out a gate for which there is none.
+    # The share of clean images that pass each gate. With None, only the witness has one, at the least share
+    # that loses next to nothing.
     doubt: float | None
     on_photographs: bool
     start: "Stages | None" = None  # to fine-tune
@@ -63,18 +62,13 @@ class Training:
     def epochs(self) -> int:
         return _EPOCHS_ON_PHOTOGRAPHS if self.on_photographs else EPOCHS
 
-    def doubts(self, group: str, groups: Collection[str]) -> tuple[float, ...]:
+    def doubts(self, group: str) -> tuple[float, ...]:
         """The shares to try for a gate before that group."""
-        if group not in _DOUBTS or self.doubt == 1:
-            return ()
-        if self.doubt is not None:
-            return (self.doubt,)
+        if self.doubt is None:
+            # An unknown attack that leaves little texture passes the first signals, and only the views tell.
+            return _DOUBTS if group == "witness" else ()
 
-        # An attack that leaves no texture, as after a resize, passes the first signals. The views see it, and
-        # only they can tell that the witness should be asked.
-        needs_views = self.on_photographs or "witness" in groups
-
-        return () if group == "views" and needs_views else _DOUBTS[group]
+        return (self.doubt,) if group in ("views", "witness") and self.doubt < 1 else ()
 
 
 @dataclass(frozen=True)
@@ -96,7 +90,7 @@ class Stages:
 
         gates: list[Gate] = []
         for n_groups, name in reversed(list(enumerate(evidence.widths))):
-            doubts = training.doubts(name, evidence.widths)
+            doubts = training.doubts(name)
             # Without attacks, nothing tells what a gate would lose.
             if not n_groups or not doubts or not (training.doubt or is_caught.any()):
                 continue
