@@ -31,7 +31,7 @@ demo: $(VENV)/has-demo
 	$(BIN)/depthguard demo
 
 test: $(VENV)/has-test $(MLSERVER_VENV)/ready
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-timm: $(TIMM_VENV)/ready
 	$(TIMM_VENV)/bin/python -m pytest tests/models/test_timm.py $(ARGS)

@@ -22,6 +22,13 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads this w
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
 
+LONGEST_FILES = {
+    "test_ray.py",
+    "test_unseen_families.py",
+    "test_cifar.py",
+    "test_wheel.py",
+    "test_testing.py",
+}
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
 
@@ -30,6 +37,11 @@ def pytest_xdist_setupnodes():
     """ART's first import writes ~/.art/config.json, and fails if another process does so at that moment."""
     with contextlib.suppress(ModuleNotFoundError):
         importlib.import_module("art")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that no process is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
 
 
 @pytest.hookimpl(tryfirst=True)

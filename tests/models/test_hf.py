@@ -107,7 +107,7 @@ def test_a_backbone_is_not_given_a_random_head(folder, tmp_path):
     with pytest.raises(dg.DepthguardError, match="no trained classification head"):
         dg.Guard(backbone, "softmax").fit(x)
 
-    tokens = transformers.AutoModel.from_pretrained(tmp_path)(backbone.inputs(x)).last_hidden_state
+    tokens = transformers.AutoModel.from_pretrained(tmp_path).float()(backbone.inputs(x)).last_hidden_state
     assert torch.allclose(backbone(x), torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1), atol=1e-4)
 
 

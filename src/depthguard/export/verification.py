@@ -18,6 +18,8 @@ from depthguard.numerics.norms import to_8_bit
 _TYPICAL_ERROR = 1e-3
 _TYPICAL_ERROR_IN_FEW_BITS = 0.05
 _LARGEST_ERROR = 0.25
+_HIGH = 0.9  # as a quantile of the clean scores
+_FEWEST_HIGH = 5
 _CLOSE_CALL = 0.02  # of the range of an image's logits; within it, rounding may change the label
 
 
@@ -87,7 +89,13 @@ def _check_scores(found: np.ndarray, expected: np.ndarray, guard: FittedGuard) -
     models = filter(None, (guard.classifier, guard.classifier.witness))
     typical = _TYPICAL_ERROR_IN_FEW_BITS if any(model.is_coarse for model in models) else _TYPICAL_ERROR
 
-    most_are_close = np.mean(differences <= typical * scales) >= 0.5
+    # The high scores count apart, since only they may come from a detector's later stages.
+    is_close = differences <= typical * scales
+    is_high = expected > np.quantile(clean_scores, _HIGH)
+    most_are_close = is_close.mean() >= 0.5 and (
+        is_high.sum() < _FEWEST_HIGH or is_close[is_high].mean() >= 0.5
+    )
+
     if not most_are_close or not (differences <= _LARGEST_ERROR * scales).all():
         raise _mismatch(f"its scores differ by up to {differences.max():.3g}")
 

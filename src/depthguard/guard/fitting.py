@@ -156,11 +156,12 @@ def _with_witness_if_used(
         warn(f"{settings.spec} asks for no second opinion, so the witness is not used")
         return classifier.with_witness(None)
 
-    witness = settings.witness
-    if is_a_backbone(witness.normalised_like(classifier), shape, classifier.profile(shape).n_classes):
-        witness = witness.as_backbone()
+    both = paired(classifier, settings.witness)
+    assert both.witness is not None
+    if is_a_backbone(both.witness, shape, classifier.profile(shape).n_classes):
+        return both.with_witness(both.witness.as_backbone())
 
-    return paired(classifier, witness)
+    return both
 
 
 def _with_witness_settled(

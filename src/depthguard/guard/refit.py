@@ -10,6 +10,7 @@ from depthguard.guard.fitted import Record
 from depthguard.guard.splitting import Split
 from depthguard.models.classifier import Classifier
 from depthguard.models.fingerprint import has_fingerprint
+from depthguard.models.patterns import answers_alike
 
 _MOST_MOVED = 0.1  # of the calibration images
 
@@ -60,4 +61,9 @@ def _has_same_witness(earlier: Record, witness: Classifier | None) -> bool:
     normalisations = {
         (side.mean, side.std, side.bgr) for side in (facts.preprocessing, witness.preprocessing)
     }
-    return len(normalisations) == 1 and has_fingerprint(witness.model, facts.fingerprint)
+    if len(normalisations) > 1 or not has_fingerprint(witness.model, facts.fingerprint):
+        return False
+
+    return facts.patterns is None or answers_alike(
+        witness.for_shape(facts.preprocessing.shape), facts.patterns
+    )

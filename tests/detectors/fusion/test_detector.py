@@ -49,7 +49,7 @@ def test_it_catches_attacks_on_digits(guard, lenet, digits, spec):
 
 def test_digits_are_not_mirrored(lenet, digits):
     details = dg.Guard(lenet, "fusion-clean").fit(first(digits, 800)).describe()["details"]
-    assert details["signals"] == ["confidence", "depth", "texture", "views", "counter"]
+    assert details["signals"] == ["confidence", "depth", "texture", "counter", "views"]
     assert not any("mirrored" in view for view in details["views"])
 
 
