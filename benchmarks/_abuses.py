@@ -15,6 +15,8 @@ from PIL import Image
 HOST = "127.0.0.1"
 INFER = "/v2/models/guard/infer"
 SENDERS = 4
+TOKEN = "benchmark"  # abusers have it too, or they would be turned away at once
+AUTHORISED = f"Authorization: Bearer {TOKEN}\r\n"
 MEBIBYTE = 2**20
 
 # Given the server's port and a stack that closes when the abuse ends, it starts the abuse.
@@ -49,14 +51,14 @@ def idle_connections(port: int, stack: ExitStack) -> None:
 
 def stalled_uploads(port: int, stack: ExitStack) -> None:
     """More than the queue has places, and more bytes than the server keeps."""
-    head = f"POST {INFER} HTTP/1.1\r\nHost: x\r\nContent-Length: {64 * MEBIBYTE}\r\n\r\n".encode()
+    head = f"POST {INFER} HTTP/1.1\r\nHost: x\r\n{AUTHORISED}Content-Length: {64 * MEBIBYTE}\r\n\r\n".encode()
     for size in [60 * MEBIBYTE] * 10 + [1] * min(1100, spare_files()):
         hold(port, stack, head + bytes(size))
 
 
 def unread_answers(port: int, stack: ExitStack) -> None:
     for _ in range(50):
-        hold(port, stack, b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n" * 5000)
+        hold(port, stack, f"GET /metrics HTTP/1.1\r\nHost: x\r\n{AUTHORISED}\r\n".encode() * 5000)
 
 
 def padded_files(port: int, stack: ExitStack) -> None:
@@ -108,6 +110,7 @@ def upload(port: int, stack: ExitStack, file: bytes) -> None:
 
 def repeat(port: int, stack: ExitStack, path: str, body: bytes, headers: dict[str, str]) -> None:
     """Each sender asks again as soon as it is answered."""
+    headers = headers | {"Authorization": f"Bearer {TOKEN}"}
     stop = threading.Event()
 
     def send() -> None:

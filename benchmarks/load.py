@@ -30,7 +30,7 @@ import numpy as np
 
 import depthguard as dg
 from benchmarks import common
-from benchmarks._abuses import ABUSES, abused
+from benchmarks._abuses import ABUSES, AUTHORISED, TOKEN, abused
 from benchmarks._histories import full_history
 from depthguard.monitor.settings import MonitorSettings
 from depthguard.serving.settings import TOKEN_VARIABLE
@@ -178,7 +178,7 @@ def offline_rate(guard: dg.Guard, images: np.ndarray, batch_size: int) -> float:
 @contextmanager
 def serving(guard: dg.Guard, monitor: bool, device: str) -> Iterator[Server]:
     """Run `depthguard serve` on a free port of this machine, with its log on."""
-    environment = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
+    environment = os.environ | {TOKEN_VARIABLE: TOKEN}
 
     with TemporaryDirectory() as folder:
         path = Path(folder, "guard.safetensors")
@@ -245,7 +245,7 @@ def request(number: int, image: np.ndarray, compressed: bool) -> bytes:
         body = zlib.compress(body)
 
     return (
-        f"POST /v2/models/guard/infer HTTP/1.1\r\nHost: 127.0.0.1\r\n"
+        f"POST /v2/models/guard/infer HTTP/1.1\r\nHost: 127.0.0.1\r\n{AUTHORISED}"
         f"Content-Length: {len(body)}\r\nContent-Encoding: {'deflate' if compressed else 'identity'}\r\n"
         f"Inference-Header-Content-Length: {len(head)}\r\n\r\n"
     ).encode() + body
