@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 import depthguard as dg
 from benchmarks import common
-from benchmarks.uploads import MORE_IMAGES, attack_cache, load_model, photographs
+from benchmarks.uploads import HOLDOUT, MORE_IMAGES, attack_cache, load_model, photographs
 from depthguard.attacks.registry import Attack
 from depthguard.data.arrays import to_uint8
 from depthguard.data.imageset import ImageSet
@@ -116,7 +116,7 @@ def main() -> None:
     parser = common.parser(__doc__)
     common.add_sizes(
         parser,
-        holdout=common.Size(1400, 130, "photographs that fit and calibrate, and as many for the reference"),
+        holdout=HOLDOUT,
         clean=common.Size(981, 40, "test photographs"),
         marks=common.Size(30, 2, "of each kind"),
     )

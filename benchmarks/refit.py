@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import depthguard as dg
 from benchmarks import common
 from benchmarks.fusion import HEADLINE, caught_by_family
-from benchmarks.uploads import load_model, photographs
+from benchmarks.uploads import HOLDOUT, load_model, photographs
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import predictions
 
@@ -60,7 +60,7 @@ def main() -> None:
     parser = common.parser(__doc__)
     common.add_sizes(
         parser,
-        holdout=common.Size(1400, 130, "photographs that fit and calibrate, and as many for the reference"),
+        holdout=HOLDOUT,
         clean=common.Size(500, 24, "test photographs, which are the negatives"),
         images=common.Size(48, 4, "of the test photographs, which every attack tries"),
     )

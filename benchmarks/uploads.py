@@ -35,6 +35,7 @@ from depthguard.evaluation.metrics import share
 from depthguard.guard.guard import fitted
 from depthguard.progress import reporting_to
 
+HOLDOUT = common.Size(1400, 130, "photographs that fit and calibrate, and as many for the reference")
 SIDE = 128
 MORE_IMAGES = 24  # at a time
 TIMED_IMAGES = 192
@@ -209,7 +210,7 @@ def main() -> None:
     parser.add_argument("--no-report", action="store_true", help="nor its attackers who know the guard")
     common.add_sizes(
         parser,
-        holdout=common.Size(1400, 130, "photographs that fit and calibrate, and as many for the reference"),
+        holdout=HOLDOUT,
         clean=common.Size(981, 24, "test photographs, which are the negatives"),
         images=common.Size(120, 4, "of the test photographs, which every attack tries"),
         successes=common.Size(100, 1, "at least, in each family, if the test photographs allow"),

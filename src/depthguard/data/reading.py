@@ -8,6 +8,7 @@ from functools import partial
 from itertools import islice, takewhile
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -34,6 +35,11 @@ class Readings:
 
     x: Tensor
     is_first: list[bool]  # whether each row starts another image
+
+
+def reading_counts(is_first: Sequence[bool]) -> np.ndarray:
+    """The number of readings of each image, from the ``is_first`` of all their batches."""
+    return np.diff(np.flatnonzero([*is_first, True]))
 
 
 def read(part: Part, classifier: Classifier) -> Iterator[ImageSet]:

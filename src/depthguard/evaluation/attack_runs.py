@@ -80,14 +80,14 @@ def supplied(
     rows = with_sources(rows, clean)
     traced = torch.isin(rows.ids, clean.ids) | names_its_sources
 
+    predicted = predictions(rows, classifier)
     if rows.labels is None:
         right = ~claimed
         text = "It has no labels, so its images are taken to fool the model. Save the true labels as y."
         findings.append(Finding("warning", f"{name} could not be verified", text))
     else:
-        right = predictions(rows, classifier) == rows.y
-    if protected:
-        right |= is_among(predictions(rows, classifier), protected)
+        right = predicted == rows.y
+    right |= is_among(predicted, protected)
     fooled = claimed & ~right
 
     failed = int((claimed & right).sum())

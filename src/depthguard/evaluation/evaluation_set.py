@@ -161,8 +161,12 @@ def prepare(classifier: Classifier, data: Any, known: Tensor, settings: RunSetti
     n_clean = settings.max_clean or (max(usual_clean, n_attacked) if usual_clean else None)
     clean = with_labels(usable[:n_clean], classifier)
 
-    right = predictions(clean, classifier) == clean.y
-    accuracy = None if given.labels is None else float(right.float().mean())
+    if given.labels is None:
+        right = torch.ones(len(clean), dtype=torch.bool)
+        accuracy = None
+    else:
+        right = predictions(clean, classifier) == clean.y
+        accuracy = float(right.float().mean())
     attacked = worth_attacking(clean, classifier)[:n_attacked]
     findings += checks.labels(accuracy, n_classes)
     findings += checks.pixels(settings.rounded)

@@ -12,7 +12,7 @@ import numpy as np
 from depthguard.attacks.direction import class_names
 from depthguard.attacks.registry import known_families
 from depthguard.data.loading import stream_readings
-from depthguard.data.reading import Readings
+from depthguard.data.reading import Readings, reading_counts
 from depthguard.detectors.registry import parse_detector
 from depthguard.errors import DepthguardError
 from depthguard.guard.file.stored import StoredGuard, save_guard
@@ -246,7 +246,7 @@ def check_readings(guard: Guard, stream: Iterable[Readings], fpr: float | None, 
         batches.append(judge(parts, readings.x, rate, explain=explain))
         is_first += readings.is_first
 
-    counts = np.diff(np.flatnonzero([*is_first, True]))
+    counts = reading_counts(is_first)
     verdicts = merge_readings(join(batches), counts)
 
     classes = guard.classifier.classes

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from depthguard.data.loading import stream_readings
-from depthguard.data.reading import Readings
+from depthguard.data.reading import Readings, reading_counts
 from depthguard.errors import DepthguardError
 from depthguard.guard.guard import Guard, check_readings, fitted
 from depthguard.guard.verdicts import Verdicts
@@ -101,7 +101,7 @@ class Monitor:
         verdicts = check_readings(guard, stream, fpr, explain)
 
         signatures = Signatures.join(signed)
-        counts = np.diff(np.flatnonzero([*is_first, True]))
+        counts = reading_counts(is_first)
         clients = one_for_each(client, len(verdicts), "client")
         tenants = one_for_each(tenant, len(verdicts), "tenant")
 

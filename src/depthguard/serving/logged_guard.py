@@ -16,6 +16,7 @@ from depthguard.data.files import Encoded
 from depthguard.data.finding import find
 from depthguard.data.loading import stream_readings
 from depthguard.data.parts import no_images
+from depthguard.data.reading import reading_counts
 from depthguard.errors import DepthguardError
 from depthguard.guard.guard import Guard, fitted
 from depthguard.guard.verdicts import merge_readings
@@ -188,7 +189,7 @@ def _submission(images: Any, name: str | Sequence[str] | None, classifier: Class
     if len(names) != len(files):
         raise DepthguardError(f"{len(names)} names for {len(files)} images: give one, or one for each image")
 
-    return Submission(x, np.diff([*starts, len(x)]).tolist(), digests, names, files)
+    return Submission(x, reading_counts(is_first).tolist(), digests, names, files)
 
 
 def _content(source: Any) -> bytes:

@@ -163,7 +163,6 @@ class FusionClean(Detector):
 
         unmarked = replace(evidence, parts=[part for part in evidence.parts if part.kind not in MARKS])
         stages, scores = Stages.fit(unmarked, training)
-        held_out = HeldOut.of(unmarked, scores) if counts else None
 
         effect = None
         if len(unmarked.parts) < len(evidence.parts):
@@ -172,7 +171,6 @@ class FusionClean(Detector):
                 ~evidence.of_kind(*MARKS).to(scores.device), scores
             )
             stages, scores = Stages.fit(evidence, training)
-            held_out = HeldOut.of(evidence, scores)
             effect = FeedbackEffect.of(evidence, context.fpr, before, scores)
 
         return cls(
@@ -182,7 +180,7 @@ class FusionClean(Detector):
             left_out,
             sorted(families),
             list(TRAINED_EDITS),
-            held_out,
+            HeldOut.of(evidence, scores) if counts else None,
             stages.gates,
             effect,
         )
