@@ -82,6 +82,45 @@ def test_a_client_that_never_finishes_does_not_hold_the_exit_up(serve, digit_gua
         assert b" 408 " not in stalled.recv(4096)
 
 
+LIVE = b"GET /v2/health/live HTTP/1.1\r\nHost: x\r\n"
+CHUNKED = b"POST /check HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n"
+
+
+@pytest.mark.parametrize(
+    ("start", "endless"),
+    [
+        (b"GET /", b"a"),
+        (LIVE + b"Long: ", b"a"),
+        (LIVE, b"A: b\r\n"),
+        (CHUNKED + b"0\r\n", b"Trailer-A: b\r\n"),
+        (b"", LIVE + b"\r\n"),
+    ],
+    ids=["address", "header", "headers", "trailers", "requests"],
+)
+def test_a_connection_that_would_fill_the_memory_is_closed(serve, digit_guard, start, endless):
+    with serve(digit_guard, token=None) as client:
+        with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=30) as line:
+            line.sendall(start)
+            with pytest.raises(ConnectionError):
+                for _ in range(1000):
+                    line.sendall(endless * (2**16 // len(endless)))
+
+        assert client.get("/v2/health/live").status_code == 200
+
+
+def test_the_limits_are_on_each_request_and_not_on_a_connection(serve, digit_guard):
+    request = LIVE + b"Long: " + b"a" * 4000 + b"\r\n\r\n"
+
+    with serve(digit_guard, token=None) as client:
+        with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=30) as line:
+            for _ in range(3):
+                line.sendall(request * 40)
+                answers = b""
+                while answers.count(b'{"live":true}') < 40:
+                    answers += (received := line.recv(2**16))
+                    assert received
+
+
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", ""])
 def test_off_loopback_it_needs_a_token(cli, digit_guard_file, host):
     status, out, error = cli("serve", digit_guard_file, "--port", 0, "--host", host)

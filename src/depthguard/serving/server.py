@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from depthguard.errors import DepthguardError, first_line
 from depthguard.serving.reloading import spare_what_lasts
@@ -16,6 +17,36 @@ from depthguard.serving.settings import TOKEN_VARIABLE
 # Longer than load balancers keep an idle connection, so that they never write to a closed one.
 _KEEP_ALIVE_SECONDS = 75
 _SHUTDOWN_SECONDS = 20  # Kubernetes waits for 30, and the log and the history are still to be written
+
+_LONGEST_HEAD = 2**16  # bytes
+_MOST_PIPELINED = 64  # requests that wait on one connection
+
+
+class _BoundedProtocol(HttpToolsProtocol):
+    """uvicorn's quick parser, which by itself would keep any length of headers and any number of requests."""
+
+    _head_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)
+        super().data_received(data)
+
+        if self._head_bytes > _LONGEST_HEAD and not self.transport.is_closing():
+            self.send_400_response("The headers are too long.")
+
+    def on_headers_complete(self) -> None:
+        if len(self.pipeline) >= _MOST_PIPELINED:
+            raise OverflowError  # the parser stops, and uvicorn answers 400 and closes
+
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
 
 
 def listen(host: str, port: int, *, loopback_only: bool) -> socket.socket:
@@ -43,7 +74,7 @@ def listen(host: str, port: int, *, loopback_only: bool) -> socket.socket:
 def make_server(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
-        http="h11",  # which limits headers and pipelines, unlike httptools
+        http=_BoundedProtocol,
         proxy_headers=False,  # any sender can write X-Forwarded-For
         lifespan="on",
         ws="none",
