@@ -73,7 +73,7 @@ def measure_profile(
         n_classes=class_count(candidates[chosen]),
         layers=layers,
         memory_format=_quickest_format(forward, x),
-        batch_size=_batch_size(layers, x),
+        batch_size=_batch_size(model, layers, x),
         output=chosen if len(candidates) > 1 else outputs.name,
         chosen=chosen,
         runs_alone=runs_alone,
@@ -129,12 +129,16 @@ def _quickest_format(forward: Forward, x: Tensor) -> torch.memory_format:
     return torch.channels_last
 
 
-def _batch_size(layers: tuple[Layer, ...], x: Tensor) -> int:
-    """On the CPU, batches whose widest activation outgrows the cache are slower, not quicker."""
+def _batch_size(model: nn.Module, layers: tuple[Layer, ...], x: Tensor) -> int:
+    """On the CPU, batches whose widest activation outgrows the cache are slower, not quicker.
+
+    But each batch reads all the weights. Where those outgrow the cache too, a larger batch shares that cost.
+    """
     guess = 16 * math.prod(x.shape[2:])  # for a model whose layers cannot be read
     widest = max((math.prod(layer.shape) for layer in layers), default=guess)
+    n_weights = sum(weight.numel() for weight in model.parameters())
 
-    most_activations = 2**20 if x.is_cpu else 2**25
+    most_activations = min(max(n_weights, 2**20), 2**22) if x.is_cpu else 2**25
     largest_batch = 512 if x.is_cpu else 1024
 
     return min(max(most_activations // widest, _SMALLEST_BATCH), largest_batch)

@@ -81,6 +81,7 @@ class Amounts:
     listed: float  # of the shares in QUERIES and GRADIENTS
     renders: float
     most_steps: int
+    most_of_one_shape: int  # images that share a render
     # For photographs, those that are made on the file.
     file_edits: int = 0
     file_renders: float = 0
@@ -90,9 +91,9 @@ class Amounts:
     def of(cls, context: FitContext, effort: float) -> "Amounts":
         """Large images go with costly models. They also fall in fewer steps."""
         if math.prod(context.clean.shape[1:]) > 96**2:
-            amounts = cls(math.ceil(effort), 0.12 * effort, 0.7 * effort, 6)
+            amounts = cls(math.ceil(effort), 0.12 * effort, 0.7 * effort, 6, 4)
         else:
-            amounts = cls(math.ceil(2 * effort), 0.4 * effort, 3 * effort, 14)
+            amounts = cls(math.ceil(2 * effort), 0.4 * effort, 3 * effort, 14, 16)
 
         if not context.has_photographs:
             return amounts
@@ -166,7 +167,7 @@ def _render_batches(context: FitContext, amounts: Amounts, effort: float) -> Ite
     clean = context.clean
     most = _MOST_RENDER_ATTACKS * effort
     total = min(amounts.renders * len(clean), most)
-    size = min(context.profile.batch_size, 16 if total > 2000 else 8)
+    size = min(context.profile.batch_size, amounts.most_of_one_shape, 16 if total > 2000 else 8)
 
     counts: dict[Style, float] = {
         "render": total,
