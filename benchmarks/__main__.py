@@ -7,9 +7,8 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks import _transcripts
+from benchmarks._transcripts import PROGRAM
 from depthguard import DepthguardError
-
-PROGRAM = "python -m benchmarks"
 
 
 def commands() -> dict[str, Path]:
@@ -43,7 +42,7 @@ def main(arguments: list[str] | None = None) -> None:
     sys.argv = [f"{PROGRAM} {chosen.name}", *chosen.options]
 
     try:
-        with _transcripts.recording(chosen.name, chosen.options):
+        with _transcripts.recording([chosen.name, *chosen.options]):
             command.main()
     except DepthguardError as error:
         sys.exit(f"error: {error}")

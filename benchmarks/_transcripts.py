@@ -1,19 +1,22 @@
-"""The tables that each finished run printed, kept under its `--out` for the `show` command."""
+"""What each finished run printed. It is kept under the run's `--out`, for `publish`."""
 
 import argparse
-import hashlib
 import io
+import re
 import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TextIO
 
 from depthguard.atomic import replacing
 
 RUNS = Path(__file__).parents[1] / "runs"
+PROGRAM = "python -m benchmarks"
+
+_TABLE = re.compile(r"(?:^\|.*\n)+", re.MULTILINE)
+_LONGEST_NAME = 200
 
 
 class Tee(io.StringIO):
@@ -29,29 +32,29 @@ class Tee(io.StringIO):
 
 
 @contextmanager
-def recording(name: str, options: list[str]) -> Iterator[None]:
+def recording(arguments: list[str]) -> Iterator[None]:
     """Keep what the block prints, if that holds a table. A rerun of a command replaces its transcript."""
     with redirect_stdout(Tee(sys.stdout)) as printed:
         yield
 
-    if name == "show" or "| --- |" not in printed.getvalue():
+    if not tables(printed.getvalue()):
         return
 
-    command = shlex.join(["python", "-m", "benchmarks", name, *options])
-    heading = f"## `{command}`\n\nPrinted on {datetime.now(UTC):%Y-%m-%d at %H:%M} UTC.\n\n"
-    digest = hashlib.sha256(command.encode()).hexdigest()[:12]
-
-    with replacing(_out(options) / "printed" / name / f"{digest}.md") as file:
-        file.write((heading + printed.getvalue()).encode())
-
-
-def stored(out: Path, name: str = "*") -> list[Path]:
-    """The transcripts of one command, or of all, oldest first."""
-    return sorted(out.glob(f"printed/{name}/*.md"), key=lambda path: path.stat().st_mtime)
-
-
-def _out(options: list[str]) -> Path:
+    # These options say where a run works, and not what it measures.
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--out", type=Path, default=RUNS)
+    parser.add_argument("--jobs")
+    parser.add_argument("--downloads")
+    where, what = parser.parse_known_args(arguments)
 
-    return parser.parse_known_args(options)[0].out
+    command = shlex.join(what)
+    with replacing(where.out / "printed" / file_name(command)) as file:
+        file.write(f"# `{PROGRAM} {command}`\n\n{printed.getvalue()}".encode())
+
+
+def file_name(command: str) -> str:
+    return re.sub(r"[^A-Za-z0-9.]+", "-", command)[:_LONGEST_NAME] + ".md"
+
+
+def tables(transcript: str) -> list[str]:
+    return _TABLE.findall(transcript)

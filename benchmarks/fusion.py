@@ -45,7 +45,7 @@ def left_out(setup: common.Setup, detector: str, suite: str, options: argparse.N
     for families in ALIKE:
         attacks = [spec for spec in specs if Attack.parse(spec).method.family in families]
         if attacks:
-            cases.append((setup, detector, "none", attacks, True, families))
+            cases.append((setup, detector, "none", attacks, families))
 
     caught: dict[str, float] = {}
     for results in common.measure(common.evaluate, cases, options.out / "fusion", options.jobs):

@@ -2,10 +2,12 @@
 
     python -m benchmarks train lenet5 --data train.npz --test test.npz --out runs/mnist/lenet5.safetensors
 
+With hf:NAME, it fine-tunes that model with a new head, and --out is a folder for `--model hf:FOLDER`.
 Use the result with the --mean and --std that it was trained with. A killed run resumes at its last epoch.
 """
 
 import argparse
+import json
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,6 +31,7 @@ BATCH_SIZE = 128
 MOMENTUM = 0.9
 MOST_CLASSES = 1000
 FINE_TUNING_RATE = 0.01
+HUB = "hf:"
 ATTACKED_IMAGES = 200  # for the robust accuracy
 
 
@@ -41,6 +44,7 @@ class Recipe:
     flip: bool = False
     eps: float = 0.0  # the L∞ budget of adversarial training
     clean_share: float = 0.0  # of each batch, which adversarial training leaves as it is
+    bfloat16: bool = False
 
 
 # AttackDist's Appendix A gives the rate and momentum. HAMPER's §4.1 also gives the weight decay, and the
@@ -51,6 +55,7 @@ RECIPES = dict.fromkeys(ZOO, _RESNET) | {
     "convnet": Recipe(100, 0.01, shift=4, flip=True),
     "resnet110": replace(_RESNET, epochs=164),
 }
+PRETRAINED = Recipe(1, 0.02, 1e-4, flip=True)
 
 
 class Normalised(nn.Module):
@@ -63,11 +68,20 @@ class Normalised(nn.Module):
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.network((x - self.mean) / self.std)
+        output = self.network(((x - self.mean) / self.std).contiguous(memory_format=torch.channels_last))
+
+        return getattr(output, "logits", output)
 
 
 def build(name: str, n_classes: int) -> nn.Module:
-    """The network with He et al.'s initial weights."""
+    """A network of the zoo with He et al.'s initial weights, or one of the hub with a new head."""
+    if name.startswith(HUB):
+        from transformers import AutoModelForImageClassification
+
+        return AutoModelForImageClassification.from_pretrained(
+            name.removeprefix(HUB), num_labels=n_classes, ignore_mismatched_sizes=True
+        )
+
     network = ZOO[name].build({"linear.bias": torch.empty(n_classes)})
 
     for module in network.modules():
@@ -135,7 +149,8 @@ def train(model: nn.Module, x: Tensor, y: Tensor, recipe: Recipe, seed: int, che
         for step, rows in enumerate(batches):
             optimiser.param_groups[0]["lr"] = learning_rate(recipe, epoch, step, len(batches))
             images = perturbed(model, augmented(x[rows], recipe), y[rows], recipe)
-            loss = F.cross_entropy(model(images), y[rows])
+            with torch.autocast(x.device.type, torch.bfloat16, enabled=recipe.bfloat16):
+                loss = F.cross_entropy(model(images), y[rows])
 
             optimiser.zero_grad()
             loss.backward()
@@ -149,10 +164,14 @@ def train(model: nn.Module, x: Tensor, y: Tensor, recipe: Recipe, seed: int, che
 
 
 def labelled(path: Path, name: str) -> ImageSet:
-    shape = ZOO[name].shape
-    reader = dg.Classifier(build(name, MOST_CLASSES), size=shape[1:], resize="crop")
+    """At the size of a network of the zoo. One of the hub takes the images at their own."""
+    if name in ZOO:
+        shape = ZOO[name].shape
+        reader = dg.Classifier(build(name, MOST_CLASSES), size=shape[1:], resize="crop").for_shape(shape)
+    else:
+        reader = dg.Classifier(Normalised(build(name, MOST_CLASSES), [0.0], [1.0]))
 
-    images = open_images(path, reader.for_shape(shape))
+    images = open_images(path, reader)
     if images.labels is None:
         raise dg.DepthguardError(f"{path} has no labels: give labelled images")
 
@@ -171,12 +190,14 @@ def print_accuracy(model: nn.Module, test: ImageSet, eps: float) -> None:
         print(f"accuracy on {len(some)} of them after 10 steps of PGD: {robust.mean():.1%}")
 
 
-def parse_options() -> argparse.Namespace:
+def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("network", choices=list(ZOO))
+    parser.add_argument("network", help=f"hf:NAME, or one of {', '.join(ZOO)}")
     parser.add_argument("--data", type=Path, required=True, help="labelled images to train on")
     parser.add_argument("--test", type=Path, help="labelled images; the first 4,000 measure the accuracy")
-    parser.add_argument("--out", type=Path, required=True, help="a .safetensors file")
+    parser.add_argument(
+        "--out", type=Path, required=True, help="a .safetensors file, or a folder for hf:NAME"
+    )
     parser.add_argument("--weights", type=Path, help="fine-tune a copy of these")
     parser.add_argument("--mean", type=float, nargs="+", default=[0.0], help="one, or one for each channel")
     parser.add_argument("--std", type=float, nargs="+", default=[1.0], help="likewise")
@@ -190,11 +211,15 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--images", type=count, help="use only the first so many, of --data and of --test")
     parser.add_argument("--no-flip", action="store_true", help="for digits, such as SVHN's")
+    parser.add_argument("--bfloat16", action="store_true", help="quicker on a processor that has it")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
 
-    channels = ZOO[options.network].shape[0]
+    if options.network not in ZOO and (options.weights or not options.network.startswith(HUB)):
+        parser.error(f"name one of {', '.join(ZOO)}, or hf:NAME without --weights")
+
+    channels = ZOO[options.network].shape[0] if options.network in ZOO else 3
     if not {len(options.mean), len(options.std)} <= {1, channels}:
         parser.error(f"give --mean and --std one value, or one for each of the {channels} channels")
     if not 0 <= options.adversarial <= 255 or not 0 <= options.clean_share <= 1:
@@ -206,7 +231,7 @@ def parse_options() -> argparse.Namespace:
 
 
 def chosen_recipe(options: argparse.Namespace) -> Recipe:
-    recipe = RECIPES[options.network]
+    recipe = RECIPES.get(options.network, PRETRAINED)
 
     return replace(
         recipe,
@@ -215,11 +240,28 @@ def chosen_recipe(options: argparse.Namespace) -> Recipe:
         flip=recipe.flip and not options.no_flip,
         eps=options.adversarial / 255,
         clean_share=options.clean_share,
+        bfloat16=options.bfloat16,
     )
 
 
-def main() -> None:
-    options = parse_options()
+def write(network: nn.Module, size: tuple[int, ...], options: argparse.Namespace) -> None:
+    if options.network.startswith(HUB):
+        processor = {
+            "image_processor_type": "ViTImageProcessor",
+            "size": dict(zip(("height", "width"), size, strict=True)),
+            "image_mean": options.mean * (3 // len(options.mean)),
+            "image_std": options.std * (3 // len(options.std)),
+        }
+        network.save_pretrained(options.out)
+        (options.out / "preprocessor_config.json").write_text(json.dumps(processor), "utf-8")
+        return
+
+    with replacing(options.out) as file:
+        file.write(save({key: value.cpu().contiguous() for key, value in network.state_dict().items()}))
+
+
+def main(arguments: list[str] | None = None) -> None:
+    options = parse_options(arguments)
     recipe = chosen_recipe(options)
     images = labelled(options.data, options.network)[: options.images]
     test = labelled(options.test, options.network)[: options.images] if options.test else None
@@ -235,8 +277,7 @@ def main() -> None:
     checkpoint = options.out.with_suffix(".resume")
     train(model, images.load(options.device), images.y.to(options.device), recipe, options.seed, checkpoint)
 
-    with replacing(options.out) as file:
-        file.write(save({key: value.cpu().contiguous() for key, value in network.state_dict().items()}))
+    write(network, images.shape[1:], options)
     checkpoint.unlink()
 
     if test is not None:

@@ -1,7 +1,7 @@
 """The one way of working that the benchmarks share.
 
 A command reads its options with ``parser``, hands its cases to ``measure``, and prints with ``table``.
-``evaluate`` and ``compare`` are the usual cases: each is one call of the product's function of that name.
+``evaluate`` is the usual case: one call of the product's function of that name.
 """
 
 from benchmarks.common.cases import measure, peak_memory
@@ -19,9 +19,9 @@ from benchmarks.common.data import (
     rows,
     write_table,
 )
-from benchmarks.common.detection import Setup, compare, evaluate, guard, setup, setup_parser
+from benchmarks.common.detection import Setup, evaluate, guard, setup, setup_parser
 from benchmarks.common.options import Size, add_sizes, parser
-from benchmarks.common.tables import attack_table, auroc, percent, table
+from benchmarks.common.tables import auroc, percent, table
 
 __all__ = [
     "DATA",
@@ -34,9 +34,7 @@ __all__ = [
     "Setup",
     "Size",
     "add_sizes",
-    "attack_table",
     "auroc",
-    "compare",
     "evaluate",
     "first",
     "guard",

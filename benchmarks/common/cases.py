@@ -1,7 +1,6 @@
 """Running cases, and keeping each result so that a killed run resumes."""
 
 import hashlib
-import inspect
 import json
 import multiprocessing
 import os
@@ -10,7 +9,6 @@ import resource
 import sys
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +17,7 @@ import torch
 import depthguard as dg
 from benchmarks.common import data
 from depthguard.atomic import replacing
+from depthguard.cache import source_digest
 
 
 def measure(function: Callable[..., Any], cases: Iterable[tuple], folder: Path, jobs: int = 1) -> list[Any]:
@@ -48,7 +47,7 @@ def _measure_once(function: Callable[..., Any], case: tuple, folder: Path) -> An
     words = [str(part) for part in case if not isinstance(part, Path | torch.device)]
     label = " ".join([function.__name__, *words])
 
-    inputs = (label, _code_digest(inspect.getfile(function)), _data_stamps())
+    inputs = (label, _code_digest(), _data_stamps())
     digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
     readable = re.sub(r"[^A-Za-z0-9.=]+", "-", label)[:120]
     path = folder / f"{readable}-{digest}.json"
@@ -70,22 +69,14 @@ def _cpu_seconds() -> float:
     return times.user + times.system + times.children_user + times.children_system
 
 
-@cache
-def _code_digest(benchmark: str) -> str:
-    """Of depthguard, the shared code of the benchmarks, and the file that defines the case."""
-    files = [
-        *sorted(Path(dg.__file__).parent.rglob("*.py")),
-        *sorted(Path(__file__).parent.glob("*.py")),
-        Path(benchmark),
-    ]
-
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+def _code_digest() -> str:
+    return source_digest(Path(dg.__file__).parent, Path(__file__).parents[1])
 
 
 def _data_stamps() -> list[tuple[str, int, int]]:
     """The name, size and time of each file of images, labels or weights."""
-    files = [*data.DATA.glob("*/*.*")]
+    files = [*data.DATA.glob("*/*.*"), *data.DATA.glob("*/*/*.safetensors")]
     for name in data.MODELS:
-        files += (data.ROOT / "runs" / name).glob("*.safetensors")
+        files += (data.TRAINED / name).rglob("*.safetensors")
 
     return sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files)

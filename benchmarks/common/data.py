@@ -13,6 +13,7 @@ from depthguard.models.zoo import ZOO
 
 ROOT = Path(__file__).parents[2]
 DATA = Path(os.environ.get("DEPTHGUARD_DATA", ROOT.parent / "shared" / "data"))
+TRAINED = ROOT / "runs"  # the models that are trained here, in a folder for each data set
 
 FITTING_ROWS = 4000  # of test.npz: these fit and calibrate a guard, and later rows test it
 REFERENCE_ROWS = 10_000  # of train.npz
@@ -28,12 +29,22 @@ class Model:
     network: str
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    training: tuple[str, ...] | None = None  # the options of `train`, for a model that is no download
 
+    @property
+    def weights(self) -> str:
+        """A file, or the folder of a model that came from the hub."""
+        return f"{self.network}.safetensors" if self.network in ZOO else self.network.rpartition("/")[2]
+
+
+_IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 MODELS = {
-    "cifar10": Model("resnet20", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    "cifar10": Model("resnet20", *_IMAGENET),
     "cifar100": Model("resnet56", (0.507, 0.4865, 0.4409), (0.2673, 0.2564, 0.2761)),
-    "mnist": Model("lenet5"),
+    "tiny-imagenet": Model("hf:microsoft/resnet-18", *_IMAGENET, training=("--bfloat16",)),
+    "svhn": Model("resnet18", training=("--no-flip",)),
+    "mnist": Model("lenet5", training=()),
 }
 
 
@@ -48,13 +59,13 @@ class Bench:
 def load(name: str, device: str = "cpu", test_images: int | None = None) -> Bench:
     """The model and images of ``name``, which is a key of ``MODELS``."""
     unseen = _read(find(f"{name}/test.npz"))
-    training = _read(find(f"{name}/train.npz"))
+    reference = first(_read(find(f"{name}/train.npz")), REFERENCE_ROWS)
     test = rows(unseen, slice(FITTING_ROWS, None))
 
     return Bench(
         load_model(name, device),
         holdout=first(unseen, FITTING_ROWS),
-        reference=first(training, REFERENCE_ROWS),
+        reference=(reference[0].copy(), reference[1]),  # so that the other rows are freed
         test=first(test, test_images),
     )
 
@@ -62,19 +73,21 @@ def load(name: str, device: str = "cpu", test_images: int | None = None) -> Benc
 def load_model(name: str, device: str, weights: str | None = None) -> dg.Classifier:
     """The data set's usual network, or another file of weights, which may be named after its network."""
     model = MODELS[name]
-    path = find(f"{name}/{weights or model.network + '.safetensors'}")
-    network = path.stem if path.stem in ZOO else model.network
+    path = find(f"{name}/{weights or model.weights}")
+    options = {"device": device, "mean": model.mean or 0, "std": model.std or 1}
+    if path.is_dir():
+        return dg.load_classifier(f"hf:{path}", **options)
 
-    return dg.load_classifier(f"zoo:{network}", path, device=device, mean=model.mean, std=model.std)
+    return dg.load_classifier(f"zoo:{path.stem if path.stem in ZOO else model.network}", path, **options)
 
 
 def find(name: str) -> Path:
     """A file of the data folder. Weights that you trained may lie under `runs` instead."""
-    for folder in (DATA, ROOT / "runs"):
+    for folder in (DATA, TRAINED):
         if (folder / name).exists():
             return folder / name
 
-    raise dg.DepthguardError(f"{DATA / name} is missing: docs/architecture.md says how to make it")
+    raise dg.DepthguardError(f"{DATA / name} is missing: benchmarks/README.md says how to make it")
 
 
 def rows(pair: Pair, which: slice | np.ndarray) -> Pair:

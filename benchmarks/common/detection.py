@@ -1,18 +1,14 @@
-"""The usual cases: one detector against some attacks, through the product's `evaluate` or `compare`."""
+"""The usual cases: one detector against some attacks, through the product's `evaluate`."""
 
 import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
-
-import numpy as np
 
 import depthguard as dg
 from benchmarks.common.data import MODELS, Bench, first, load, load_model
 from benchmarks.common.options import Size, add_sizes, parser
-from depthguard.evaluation.metrics import separation
 
 Results = dict[str, Any]  # what results.json holds
 
@@ -69,7 +65,6 @@ class Setup:
         return replace(bench, classifier=bench.classifier.with_witness(witness))
 
     def evaluation_options(self) -> dict[str, Any]:
-        """What `evaluate` and `compare` both take."""
         return {
             "max_attacked": self.images,
             "max_clean": max(self.clean, self.images),
@@ -117,61 +112,12 @@ def evaluate(
     detector: str,
     suite: str,
     attacks: Sequence[str] = (),
-    rounded: bool = True,
     without: Sequence[str] = (),
 ) -> Results:
-    """Test the guard that `depthguard fit` makes when it is given no attacks, or a stored guard.
-
-    Beside what results.json holds, "scores" has the guard's scores: those of the clean images, and
-    under "attacked" those of each attack's successes.
-    """
+    """Test the guard that `depthguard fit` makes when it is given no attacks, or a stored guard."""
     bench = setup.load()
     tested = guard(
         bench.classifier, detector, bench.holdout, bench.reference, without=without, cache=setup.cache
     )
 
-    with TemporaryDirectory() as out:
-        options = setup.evaluation_options()
-        results = dg.evaluate(
-            tested, bench.test, suite=suite, attacks=attacks, rounded=rounded, out=out, **options
-        )
-
-        return results | {"scores": _read_scores(Path(out, "scores.npz"), list(results["attacks"]))}
-
-
-def compare(setup: Setup, detector: str, setting: str, attacks: Sequence[str], fitting: int) -> Results:
-    """Test a detector that learns from the attacks, which are made on ``fitting`` holdout images."""
-    bench = setup.load()
-
-    return dg.compare(
-        bench.classifier,
-        bench.holdout,
-        bench.test,
-        detector,
-        reference=bench.reference,
-        suite="none",
-        setting=setting,
-        attacks=attacks,
-        max_fitting=fitting,
-        **setup.evaluation_options(),
-    )
-
-
-def pooled(results: Results, attacks: Sequence[str]) -> dict[str, Any]:
-    """The metrics of several attacks' successes taken together, from what ``evaluate`` returns."""
-    scores = results["scores"]
-    attacked = np.concatenate([scores["attacked"][name] for name in attacks])
-
-    return dict(separation(np.array(scores["clean"]), attacked))
-
-
-def _read_scores(path: Path, attacks: list[str]) -> dict[str, Any]:
-    scores: dict[str, Any] = {"clean": [], "attacked": {}}
-
-    with np.load(path) as file:
-        for index, name in enumerate(attacks):
-            if f"guard0_attack{index}_attacked" in file:
-                scores["clean"] = file[f"guard0_attack{index}_clean"].tolist()
-                scores["attacked"][name] = file[f"guard0_attack{index}_attacked"].tolist()
-
-    return scores
+    return dg.evaluate(tested, bench.test, suite=suite, attacks=attacks, **setup.evaluation_options())

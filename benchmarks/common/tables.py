@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 
 
-def table(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
+def table(header: Sequence[str], rows: Iterable[Iterable[Any]], title: str | None = None) -> None:
     """Print Markdown. Floats get one decimal, and None a dash."""
+    if title:
+        print(f"### {title}\n")
+
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(_cell, row)) + " |")
     print()
@@ -32,18 +35,6 @@ def auroc(metrics: Sequence[Mapping[str, Any] | None], weights: Sequence[int] | 
     width = np.average([np.ptp(item["intervals"]["auroc"]) for item in scored], weights=weights)
 
     return f"{100 * mean:.1f} ± {100 * width / 2:.1f}"
-
-
-def attack_table(results: Mapping[str, Mapping[str, Any]]) -> None:
-    """Each attack's AUROC, from each detector's run on the same attacks."""
-    attacks = next(iter(results.values()))["attacks"]
-    rows = []
-
-    for name, facts in attacks.items():
-        cells = [auroc([run["guards"][detector]["attacks"][name]]) for detector, run in results.items()]
-        rows.append([name, "{count} of {of}".format(**facts["success"]), *cells])
-
-    table(["Attack", "Fools the model", *(f"`{detector}`" for detector in results)], rows)
 
 
 def _cell(value: Any) -> str:

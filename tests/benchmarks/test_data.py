@@ -141,3 +141,20 @@ def test_a_damaged_download_is_one_line(build, tmp_path, name):
 
     with pytest.raises(SystemExit, match=f"error: .*{name}"):
         build()
+
+
+def test_tiny_imagenet_has_its_classes_in_the_order_of_their_ids(build, tmp_path):
+    root = tmp_path / "tiny-imagenet-200"
+    shades = {"n02": 200, "n01": 50}
+    for name, shade in shades.items():
+        for folder in (root / "train" / name / "images", root / "val/images"):
+            folder.mkdir(parents=True, exist_ok=True)
+            Image.new("L", (64, 64), shade).save(folder / f"{shade}.JPEG")
+    (root / "wnids.txt").write_text("n02\nn01\n")
+    (root / "val/val_annotations.txt").write_text("200.JPEG\tn02\t0\t0\t9\t9\n50.JPEG\tn01\t0\t0\t9\t9\n")
+
+    assert "tiny-imagenet/test.npz: built" in build()
+    for split in ("train", "test"):
+        with np.load(tmp_path / f"data/tiny-imagenet/{split}.npz") as file:
+            assert file["x"].shape == (2, 64, 64, 3)
+            assert dict(zip(file["y"], file["x"][:, 0, 0, 0], strict=True)) == {0: 50, 1: 200}

@@ -78,3 +78,22 @@ def test_fine_tuning_normalises_as_the_classifier_does(lenet, digits):
     expected = dg.Classifier(lenet.model, mean=0.2, std=0.4)(x)
 
     torch.testing.assert_close(train.Normalised(lenet.model, [0.2], [0.4])(x), expected)
+
+
+def test_a_hub_model_gets_a_new_head_and_loads_from_its_folder(digits, tmp_path, capsys):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1], num_labels=3)
+    x, y = digits[0][:600].repeat(3, 3), digits[1][:600]
+    np.savez(tmp_path / "train.npz", x=x, y=y)
+
+    options = [f"--{name}={tmp_path / 'train.npz'}" for name in ("data", "test")] + [
+        "--mean=0.1",
+        "--std=0.3",
+    ]
+    with torch.random.fork_rng():
+        transformers.ResNetForImageClassification(config).save_pretrained(tmp_path / "base")
+        main(["train", f"hf:{tmp_path / 'base'}", *options, f"--out={tmp_path / 'tuned'}"])
+
+    logits = dg.load_classifier(f"hf:{tmp_path / 'tuned'}")(torch.from_numpy(x).permute(0, 3, 1, 2) / 255)
+    assert logits.shape == (600, 10)
+    assert f"600 test images: {(logits.argmax(1).numpy() == y).mean():.2%}" in capsys.readouterr().out

@@ -99,6 +99,10 @@ class Hamper(Detector):
         return frozenset(self.families)
 
 
+def default_halfspaces(n_classes: int) -> int:
+    return min(_PAPER_HALFSPACES, _MOST_CUTS // n_classes)
+
+
 def all_depths(classifier: Classifier, x: Tensor, layers: dict[str, LayerDepth]) -> tuple[Tensor, Tensor]:
     """The logits, and N × (layers × classes) depths."""
     logits, found = classifier.run(x, layers)
@@ -141,7 +145,7 @@ def _draw_projections(
     """Random directions for the named layers, or else for the paper's choice."""
     known = context.profile.layers
     layers = model_layers.named(known, names) if names else model_layers.last_layers(known)
-    count = count or min(_PAPER_HALFSPACES, _MOST_CUTS // context.profile.n_classes)
+    count = count or default_halfspaces(context.profile.n_classes)
     device = context.classifier.device
 
     projections = {}

@@ -1,6 +1,7 @@
 """Kernel density and Bayesian uncertainty (Feinman et al. 2017): a logistic regression on both."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -36,13 +37,9 @@ class KdBu(Regressed):
     ) -> Self:
         density = KernelDensity.fit(context, layer=layer, bandwidth=bandwidth)
         dropout = McDropout.fit(context, passes=passes, layers=layers, rate=rate)
-        bandwidths = [bandwidth] if bandwidth else [density.bandwidth * factor for factor in _WIDENINGS]
+        bandwidths = [bandwidth] if bandwidth else widened(density)
 
-        def versions(x: Tensor) -> Tensor:
-            _, densities = density.scores_by_bandwidth(context.classifier, x, bandwidths)
-            uncertainty = dropout.uncertainty(context.classifier, x)
-            return torch.stack([densities, uncertainty[:, None].expand_as(densities)], 2)
-
+        versions = partial(by_bandwidth, context.classifier, density, dropout, bandwidths)
         examples = LabelledImages.with_noise(context, _MOST_EXAMPLES)
         best, combination = examples.regress(versions, context)
         density.bandwidth = bandwidths[best]
@@ -61,3 +58,18 @@ class KdBu(Regressed):
 
     def describe(self) -> dict[str, Any]:
         return self.density.describe() | self.dropout.describe() | super().describe()
+
+
+def widened(density: KernelDensity) -> list[float]:
+    """The bandwidths that a fit chooses among."""
+    return [density.bandwidth * factor for factor in _WIDENINGS]
+
+
+def by_bandwidth(
+    classifier: Classifier, density: KernelDensity, dropout: McDropout, bandwidths: list[float], x: Tensor
+) -> Tensor:
+    """N × bandwidths × 2 features."""
+    _, densities = density.scores_by_bandwidth(classifier, x, bandwidths)
+    uncertainty = dropout.uncertainty(classifier, x)
+
+    return torch.stack([densities, uncertainty[:, None].expand_as(densities)], 2)
