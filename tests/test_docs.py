@@ -7,7 +7,7 @@ import pytest
 import depthguard as dg
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "benchmarks/README.md"])
 PAGE = (ROOT / "docs/reference.md").read_text("utf-8").partition("## Python API")[2]
 
 

@@ -111,14 +111,16 @@ def test_a_connection_that_would_fill_the_memory_is_closed(serve, digit_guard, s
 def test_the_limits_are_on_each_request_and_not_on_a_connection(serve, digit_guard):
     request = LIVE + b"Long: " + b"a" * 4000 + b"\r\n\r\n"
 
-    with serve(digit_guard, token=None) as client:
-        with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=30) as line:
-            for _ in range(3):
-                line.sendall(request * 40)
-                answers = b""
-                while answers.count(b'{"live":true}') < 40:
-                    answers += (received := line.recv(2**16))
-                    assert received
+    with (
+        serve(digit_guard, token=None) as client,
+        socket.create_connection(("127.0.0.1", client.base_url.port), timeout=30) as line,
+    ):
+        for _ in range(3):
+            line.sendall(request * 40)
+            answers = b""
+            while answers.count(b'{"live":true}') < 40:
+                answers += (received := line.recv(2**16))
+                assert received
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", ""])

@@ -1,6 +1,9 @@
 """A guard's verdict as logits, shaped for attacks that know only how to fool a classifier.
 
 Each function gives the values, whose argmax is exact, and a surrogate, whose gradient an attack follows.
+
+The lead is asinh of the score's excess over its threshold, so it is on the scale of logits for every
+detector, and never flat. A wrong label is always progress, though scores are high at the boundary.
 """
 
 from typing import NamedTuple

@@ -4,6 +4,13 @@ L2 minimises ‖δ‖² + c × max(f, 0) with Adam, and searches for the smalles
 every pixel held within τ, and shrinks τ whenever it succeeds. Pixels are clipped to [0, 1], since the
 paper's tanh cannot move those that are already black or white. The first c, the first τ and the step size
 come from each image's linearised distance, so a few short searches are enough at any scale.
+
+Beside the authors' code (carlini/nn_robust_attacks), this:
+- seeks any wrong class unless it is given a target;
+- takes up to 4 searches of 30 steps for their 9 of 10,000, and starts each where the last one ended;
+- lowers Adam's rate along a cosine, where theirs is fixed;
+- clips pixels to τ in L∞ where they penalise them, and has no floor of 1/256 under τ;
+- bisects the nearest fooling iterate towards the clean image.
 """
 
 import math

@@ -2,6 +2,13 @@
 
 On the boundary, the mean of random directions, each signed by whether it fools the model, points along the
 boundary's normal. Each iteration steps that way, and bisects back towards the clean image.
+
+Beside the authors' code (Jianbo-Lab/HSJA), this:
+- has no target, and starts from the nearest of many draws of noise, of several grains;
+- takes 30 steps for their 40, and 100 queries at step t for their 100 √t;
+- probes in uniform directions in both norms, at 0.05 of the L2 distance;
+- bisects to about 1 / (80 √d) of the distance for d values, and gives a step up after 10 halvings;
+- returns the nearest iterate, and not the last.
 """
 
 import math

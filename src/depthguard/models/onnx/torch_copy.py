@@ -1,4 +1,7 @@
-"""An ONNX graph, run in torch for the sake of its gradients. It is in float32 and on the CPU throughout."""
+"""An ONNX graph, run in torch for the sake of its gradients. It is in float32 and on the CPU throughout.
+
+onnx2pytorch and onnx2torch would do this, but both need torchvision.
+"""
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
