@@ -44,7 +44,6 @@ class Recipe:
     flip: bool = False
     eps: float = 0.0  # the L∞ budget of adversarial training
     clean_share: float = 0.0  # of each batch, which adversarial training leaves as it is
-    bfloat16: bool = False
 
 
 # AttackDist's Appendix A gives the rate and momentum. HAMPER's §4.1 also gives the weight decay, and the
@@ -149,8 +148,7 @@ def train(model: nn.Module, x: Tensor, y: Tensor, recipe: Recipe, seed: int, che
         for step, rows in enumerate(batches):
             optimiser.param_groups[0]["lr"] = learning_rate(recipe, epoch, step, len(batches))
             images = perturbed(model, augmented(x[rows], recipe), y[rows], recipe)
-            with torch.autocast(x.device.type, torch.bfloat16, enabled=recipe.bfloat16):
-                loss = F.cross_entropy(model(images), y[rows])
+            loss = F.cross_entropy(model(images), y[rows])
 
             optimiser.zero_grad()
             loss.backward()
@@ -211,7 +209,6 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("--images", type=count, help="use only the first so many, of --data and of --test")
     parser.add_argument("--no-flip", action="store_true", help="for digits, such as SVHN's")
-    parser.add_argument("--bfloat16", action="store_true", help="quicker on a processor that has it")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
@@ -240,7 +237,6 @@ def chosen_recipe(options: argparse.Namespace) -> Recipe:
         flip=recipe.flip and not options.no_flip,
         eps=options.adversarial / 255,
         clean_share=options.clean_share,
-        bfloat16=options.bfloat16,
     )
 
 

@@ -42,7 +42,7 @@ _IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 MODELS = {
     "cifar10": Model("resnet20", *_IMAGENET),
     "cifar100": Model("resnet56", (0.507, 0.4865, 0.4409), (0.2673, 0.2564, 0.2761)),
-    "tiny-imagenet": Model("hf:microsoft/resnet-18", *_IMAGENET, training=("--bfloat16",)),
+    "tiny-imagenet": Model("hf:microsoft/resnet-18", *_IMAGENET, training=("--images=40000",)),
     "svhn": Model("resnet18", training=("--no-flip",)),
     "mnist": Model("lenet5", training=()),
 }
