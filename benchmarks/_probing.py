@@ -42,6 +42,7 @@ class Source:
     honest: int  # the last test images; the first are attacked
     dev: bool
     device: str
+    cache: Path
 
     def __str__(self) -> str:
         model = f" {self.model}" if self.data == PHOTOS else ""
@@ -155,7 +156,7 @@ def _arrays(source: Source) -> tuple[dg.Guard, ImageSet]:
     bench = common.load(source.data, source.device)
     test = common.rows(bench.holdout, slice(HOLDOUT, None)) if source.dev else bench.test
     holdout = common.first(bench.holdout, HOLDOUT)
-    guard = common.guard(bench.classifier, source.detector, holdout, bench.reference, FPR)
+    guard = common.guard(bench.classifier, source.detector, holdout, bench.reference, FPR, cache=source.cache)
 
     return guard, open_images(test, bench.classifier)
 
@@ -172,4 +173,6 @@ def _photos(source: Source) -> tuple[dg.Guard, ImageSet]:
         holdout = common.write_table(Path(scratch, "holdout.csv"), ["file", "label"], labelled[:cut])
         test = common.write_table(Path(scratch, "test.csv"), ["file", "label"], labelled[cut:])
 
-        return common.guard(classifier, source.detector, holdout, None, FPR), open_images(test, classifier)
+        guard = common.guard(classifier, source.detector, holdout, None, FPR, cache=source.cache)
+
+        return guard, open_images(test, classifier)

@@ -9,6 +9,7 @@ import tracemalloc
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -47,12 +48,11 @@ ALIKE = {
 Row = list[Any]
 
 
-def cifar_guard(detector: str, device: str) -> dg.Guard:
+def cifar_guard(detector: str, device: str, cache: Path) -> dg.Guard:
     bench = common.load("cifar10", device)
+    holdout = common.first(bench.holdout, HOLDOUT)
 
-    return common.guard(
-        bench.classifier, detector, common.first(bench.holdout, HOLDOUT), bench.reference, 0.01
-    )
+    return common.guard(bench.classifier, detector, holdout, bench.reference, 0.01, cache=cache)
 
 
 def basis_of(clean: Tensor) -> Basis:
@@ -97,8 +97,8 @@ def stream_row(guard: dg.Guard, pictures: list[Image.Image], order: np.ndarray) 
     return [*map(share, marks), share(marks[1] & is_first)]
 
 
-def honest(detector: str, length: int, device: str) -> list[Row]:
-    guard = cifar_guard(detector, device)
+def honest(detector: str, length: int, device: str, cache: Path) -> list[Row]:
+    guard = cifar_guard(detector, device, cache)
     originals = [Image.fromarray(pixels) for pixels in _streams.unseen("cifar10")]
     pictures, order = _streams.with_repeats(originals, length)
     rows = [["CIFAR-10, no client ids", *stream_row(guard, pictures, order)]]
@@ -158,9 +158,9 @@ def filling(capacity: int) -> list[Row]:
     return rows
 
 
-def cost(detector: str, capacity: int, count: int, device: str) -> list[Row]:
+def cost(detector: str, capacity: int, count: int, device: str, cache: Path) -> list[Row]:
     """In processor time, and in turns. The history is full, so making room is part of the cost."""
-    guard = cifar_guard(detector, device)
+    guard = cifar_guard(detector, device, cache)
     pixels = _streams.unseen("cifar10")[:count]
 
     history = full_history(guard, MonitorSettings(capacity=capacity))
@@ -279,13 +279,14 @@ def main() -> None:
     )
     options = parser.parse_args()
     parts = options.part or PARTS
+    cache = options.out / "cache"
 
     def measure(function: Callable[..., Any], *cases: tuple) -> list[Any]:
         return common.measure(function, cases, options.out / "monitor", options.jobs)
 
     rows = []
     if "honest" in parts:
-        rows += measure(honest, (options.detector, options.stream, options.device))[0]
+        rows += measure(honest, (options.detector, options.stream, options.device, cache))[0]
     if "photos" in parts:
         rows += measure(photos, (options.model, options.stream, options.device))[0]
     if rows:
@@ -298,7 +299,8 @@ def main() -> None:
         common.table(header, measure(filling, (options.capacity,))[0])
 
     if "cost" in parts:
-        ((*rows, size),) = measure(cost, (options.detector, options.capacity, options.timed, options.device))
+        case = (options.detector, options.capacity, options.timed, options.device, cache)
+        ((*rows, size),) = measure(cost, case)
         common.table(["Check", "Guard, ms an image", "Added, ms", "Added, %"], rows)
         print(*size, end="\n\n")
 

@@ -177,8 +177,9 @@ def main() -> None:
     )
     options = parser.parse_args()
 
+    cache = options.out / "cache"
     source = Source(
-        options.data, options.model, options.detector, options.honest, options.dev, options.device
+        options.data, options.model, options.detector, options.honest, options.dev, options.device, cache
     )
     parts = options.part or PARTS
     names = options.defence or list(DEFENCES)

@@ -14,7 +14,7 @@ from depthguard.evaluation.suites import hamper_paper, norm_name
 # The larger networks cost two or three times as much for each image.
 SIZES = {
     "cifar10": Sizes(clean=1000, images=124, fitting=150),
-    "cifar100": Sizes(clean=400, images=76, fitting=64, fusion="fusion:effort=quick"),
+    "cifar100": Sizes(clean=400, images=79, fitting=56, fusion="fusion:effort=quick"),
     "tiny-imagenet": Sizes(clean=400, images=120, fitting=128, fusion="fusion:effort=quick"),
     "svhn": Sizes(clean=1000, images=124, fitting=150),
 }
