@@ -53,7 +53,7 @@ class Study:
             return self.successes(self.test_set.cache.attack(self.test_set.attacked, Attack.parse(spec)))
 
     def lessons(self, spec: str, count: int) -> Attacked:
-        """The attack on ``count`` fitting images. HopSkipJump costs as much as all others, and gets a third."""
+        """On ``count`` fitting images. HopSkipJump costs as much as all other attacks, and gets a third."""
         attack = Attack.parse(spec)
         if attack.name == "hopskipjump":
             count = max(count // 3, 1)
