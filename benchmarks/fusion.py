@@ -56,10 +56,10 @@ def left_out(setup: common.Setup, detector: str, suite: str, options: argparse.N
 
 def print_families(columns: dict[str, dict[str, float]]) -> None:
     families = next(iter(columns.values()))
-    rows = [[family, *(column.get(family) for column in columns.values())] for family in families]
+    rows = [[f"`{family}`", *(column.get(family) for column in columns.values())] for family in families]
     rows.append(["Mean over families", *(mean(column.values()) for column in columns.values())])
 
-    common.table(["Caught (%) at", *columns], rows)
+    common.table(["Caught (%), at false alarms of", *columns], rows)
 
 
 def print_rates(guard: Guard) -> None:

@@ -230,11 +230,16 @@ def main() -> None:
     def rates(run: dict[str, Any]) -> list[float]:
         return [100 * count["rate"] for count in run["families"].values() if count["of"]]
 
-    rows = [[family, *(_of(run["families"][family]) for run in runs)] for family in runs[0]["families"]]
+    columns = [f"Resized by `{service}`" for service in services]
+
+    rows = [row(f"`{name}`", partial(_caught, name)) for name in runs[0]["families"]]
     rows += [
-        row("Mean over families", lambda run: mean(rates(run))),
-        row("Worst family", lambda run: min(rates(run))),
+        row("**Mean over families**", lambda run: mean(rates(run))),
         row("Clean photographs flagged", lambda run: _of(only_guard(run)["headline"]["false_alarms"])),
+    ]
+    common.table(["Caught at 1% false alarms, %", *columns], rows)
+
+    rows = [
         row("Labels unlike the service's", lambda run: str(run["other_labels"])),
         row("The model's accuracy", lambda run: 100 * run["model"]["accuracy"]),
         row("Fit, minutes", lambda run: run["fit_seconds"] / 60),
@@ -242,12 +247,16 @@ def main() -> None:
         row("A check in forward passes: clean", lambda run: run["passes"]["clean"]),
         row("The same, attacked", lambda run: run["passes"]["attacked"]),
     ]
-    common.table(["Caught at 1% (%)", *services], rows)
+    common.table(["", *columns], rows)
 
     for service, run in zip(services, runs, strict=True):
         print(f"{service}, on the first {options.images} photographs:\n")
         print_rates(only_guard(run))
         print_attacks(run)
+
+
+def _caught(family: str, run: dict[str, Any]) -> str:
+    return _of(run["families"][family])
 
 
 def _of(count: dict[str, Any]) -> str:
