@@ -43,9 +43,8 @@ def test_missing_data_is_one_line(run):
 
 def test_a_guard_can_only_raise_the_price_of_evasion(run, cells):
     printed, _ = run("adaptive", "--data=mnist", "--few", "--detector=softmax", "--norm=2", "--file-only")
-    knowledge, *_, price = cells(printed, "`softmax`")
+    *_, price = cells(printed, "`softmax` | file")
 
-    assert knowledge == "file"
     assert float(price.strip("≥ ×")) >= 1
 
 
