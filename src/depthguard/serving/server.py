@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from depthguard.errors import DepthguardError, first_line
 from depthguard.serving.reloading import spare_what_lasts
@@ -26,6 +26,7 @@ class _BoundedProtocol(HttpToolsProtocol):
     """uvicorn's quick parser, which by itself would keep any length of headers and any number of requests."""
 
     _head_bytes = 0
+    _unanswered: tuple[RequestResponseCycle, ...] = ()
 
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)
@@ -39,6 +40,17 @@ class _BoundedProtocol(HttpToolsProtocol):
             raise OverflowError  # the parser stops, and uvicorn answers 400 and closes
 
         super().on_headers_complete()
+
+        cycles = (*self._unanswered, self.cycle)
+        self._unanswered = tuple(cycle for cycle in cycles if cycle and not cycle.response_complete)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        # uvicorn tells only the last request of a pipeline, and the one at work would log a traceback.
+        for cycle in self._unanswered:
+            cycle.disconnected = True
+            cycle.message_event.set()
+
+        super().connection_lost(exc)
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
