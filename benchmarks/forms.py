@@ -23,12 +23,20 @@ from depthguard.numerics import conformal
 
 RATE = 0.01
 SUITES = {"quick": quick, "broad": broad}
-FORMS = ("pytorch", "onnx", "onnx-int8", "function", "function+stand-in")
+FORMS = {
+    "pytorch": "A PyTorch module",
+    "onnx": "An ONNX file",
+    "onnx-int8": "An ONNX file in int8",
+    "function+copy": "A function, with a copy of the model as its stand-in",
+    "function+stand-in": "A function, with another network as its stand-in",
+    "function": "A function alone",
+}
 USUAL = [
     "pytorch=fusion",
     "onnx=fusion",
     "pytorch=fusion:effort=quick",
     "onnx-int8=fusion:effort=quick",
+    "function+copy=fusion:effort=quick",
     "function+stand-in=fusion:effort=quick",
     "function=fusion:effort=quick",
 ]
@@ -52,7 +60,9 @@ def in_form(form: str, setup: common.Setup, bench: common.Bench, stand_in: str) 
         images = torch.from_numpy(batch).to(original.device, memory_format=torch.channels_last)
         return original.model(images).numpy(force=True)
 
-    similar = load_model(setup.data, setup.device, stand_in) if form == "function+stand-in" else None
+    weights = {"function+copy": None, "function+stand-in": stand_in}
+    similar = load_model(setup.data, setup.device, weights[form]) if form in weights else None
+
     return dg.Classifier(predict, **normalisation, stand_in=similar)
 
 
@@ -103,10 +113,16 @@ def main() -> None:
 
     cases = [(common.setup(options), form, detector, options.stand_in) for form, detector in chosen]
     runs = common.measure(catch, cases, options.out / "forms", options.jobs)
-    header = [f"{form}, `{Path(detector).name}`" for form, detector in chosen]
 
+    rows = []
+    for (form, detector), run in zip(chosen, runs, strict=True):
+        rows.append(
+            [FORMS[form], f"`{Path(detector).name}`", *(mean(run[suite].values()) for suite in SUITES)]
+        )
+    common.table(["The model is", "Detector", *(f"`{suite}` suite" for suite in SUITES)], rows)
+
+    header = [f"{form}, `{Path(detector).name}`" for form, detector in chosen]
     for suite in SUITES:
         specs = dict.fromkeys(spec for run in runs for spec in run[suite])
         rows = [[f"`{spec}`", *(run[suite].get(spec) for run in runs)] for spec in specs]
-        means = [mean(run[suite].values()) for run in runs]
-        common.table([f"Caught at {RATE:.0%}, %", *header], [*rows, [f"mean of `{suite}`", *means]])
+        common.table([f"Caught of `{suite}` at {RATE:.0%}, %", *header], rows)

@@ -1,9 +1,11 @@
 """The share of attacks that a guard catches, by family and by false-alarm rate, and its false alarms.
 
 With --left-out, each family is also tried on a guard that trained neither on it nor on what resembles it.
+--witness adds a guard beside the first, and so does each further --detector.
 """
 
 import argparse
+from dataclasses import replace
 from statistics import mean
 from typing import Any
 
@@ -23,6 +25,7 @@ ALIKE = (
 )
 
 Guard = dict[str, Any]  # one guard's part of results.json
+AtRate = dict[str, Any]  # its figures at one false-alarm rate
 
 
 def only_guard(results: dict[str, Any]) -> Guard:
@@ -62,20 +65,21 @@ def print_families(columns: dict[str, dict[str, float]]) -> None:
     common.table(["Caught (%), at false alarms of", *columns], rows)
 
 
-def print_rates(guard: Guard) -> None:
-    rates = guard["rates"].values()
+def print_rates(guard: Guard, columns: dict[str, AtRate]) -> None:
+    """What gets past, and the false alarms. ``guard`` says which honest edits it trained on."""
+    rates = columns.values()
     rows = [
-        ["Caught, mean over attacks", *(100 * rate["mean_caught"] for rate in rates)],
         ["Images that some attack gets past", *(common.percent(rate["any_attack_passes"]) for rate in rates)],
-        ["False alarms, clean", *(common.percent(rate["false_alarms"]) for rate in rates)],
+        ["Flagged: clean", *(common.percent(rate["false_alarms"]) for rate in rates)],
     ]
-    for edit in guard["benign"]:
-        rows.append([edit, *(common.percent(rate["benign"][edit]) for rate in rates)])
+    for edit, count in guard["benign"].items():
+        name = f"Flagged: {edit}" if count["trained_on"] else f"Flagged: {edit} (not trained on)"
+        rows.append([name, *(common.percent(rate["benign"][edit]) for rate in rates)])
 
-    common.table(["%", *(f"{100 * float(rate):g}%" for rate in guard["rates"])], rows)
+    common.table(["%", *columns], rows)
 
 
-def print_attacks(results: dict[str, Any]) -> None:
+def print_attacks(results: dict[str, Any], prefix: str) -> None:
     guard = only_guard(results)
 
     rows = []
@@ -87,16 +91,7 @@ def print_attacks(results: dict[str, Any]) -> None:
         rows.append([name, "{count} of {of}".format(**facts["success"]), caught, common.auroc([metrics])])
     rows.append(["Mean", None, None, common.auroc(list(guard["attacks"].values()))])
 
-    common.table(["Attack", "Fools the model", "Caught at 1%", "AUROC"], rows)
-
-
-def print_results(results: dict[str, Any], more: dict[str, dict[str, float]] | None = None) -> None:
-    guard = only_guard(results)
-    by_rate = {f"{100 * float(rate):g}%": caught_by_family(guard, rate) for rate in guard["rates"]}
-
-    print_families(by_rate | (more or {}))
-    print_rates(guard)
-    print_attacks(results)
+    common.table(["Attack", "Fools the model", f"{prefix}caught at 1%", "AUROC"], rows)
 
 
 def main() -> None:
@@ -106,17 +101,46 @@ def main() -> None:
         clean=common.Size(3000, 20, "test images, which are the negatives"),
         images=common.Size(200, 4, "of the test images, to attack"),
     )
-    parser.add_argument("--detector", default="fusion", metavar="SPEC", help="or a guard's .safetensors file")
+    parser.add_argument(
+        "--detector", action="append", metavar="SPEC", help="or a stored guard; may be repeated (fusion)"
+    )
     parser.add_argument("--suite", default="broad", choices=SUITES)
-    parser.add_argument("--left-out", action="store_true", help=f"fits {len(ALIKE)} more guards")
+    parser.add_argument(
+        "--left-out",
+        nargs="?",
+        type=int,
+        const=1,
+        default=0,
+        metavar="GUARDS",
+        help=f"for the first guard, or the first so many; each takes {len(ALIKE)} more fits",
+    )
     options = parser.parse_args()
 
-    setup = common.setup(options)
-    case = (setup, options.detector, options.suite)
-    (results,) = common.measure(common.evaluate, [case], options.out / "fusion")
+    with_witness = common.setup(options)
+    alone = replace(with_witness, witness=None)
+    first, *others = options.detector or ["fusion"]
 
-    more = {}
-    if options.left_out:
-        more["1%, left out"] = left_out(setup, options.detector, options.suite, options)
+    guards = {"": (alone, first)}
+    if options.witness:
+        guards["With the witness: "] = (with_witness, first)
+    guards |= {f"`{detector}`: ": (alone, detector) for detector in others}
 
-    print_results(results, more)
+    cases = [(*guard, options.suite) for guard in guards.values()]
+    runs = common.measure(common.evaluate, cases, options.out / "fusion", options.jobs)
+
+    rates = {}
+    caught = {}
+    for (prefix, (setup, detector)), results in zip(guards.items(), runs, strict=True):
+        figures = only_guard(results)
+        for rate in [HEADLINE] if prefix else figures["rates"]:
+            column = f"{prefix}{100 * float(rate):g}%"
+            rates[column] = figures["rates"][rate]
+            caught[column] = caught_by_family(figures, rate)
+
+        if prefix in list(guards)[: options.left_out]:
+            caught[f"{prefix}1%, left out"] = left_out(setup, detector, options.suite, options)
+
+    print_families(caught)
+    print_rates(only_guard(runs[0]), rates)
+    for prefix, results in zip(guards, runs, strict=True):
+        print_attacks(results, prefix)

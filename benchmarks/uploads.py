@@ -2,7 +2,7 @@
 
 Each service gets its own guard, and `evaluate` runs `uploads` on it. A family with too few successes is then
 run on further test photographs. Labels are compared with those of the service's own code, which does not use
-depthguard. The report of the first service is left in OUT/uploads/crop.
+depthguard. The report of the cropping service is left in OUT/uploads/crop.
 """
 
 import re
@@ -40,6 +40,16 @@ SIDE = 128
 MORE_IMAGES = 24  # at a time
 TIMED_IMAGES = 192
 TIMED_ATTACKS = 32
+
+FAMILIES = {
+    "iterated": "noise",
+    "smooth": "low frequencies",
+    "flow": "sub-pixel shifts",
+    "colour": "tone curves",
+    "patch": "a sticker",
+    "minimal": "targeted CW",
+    "transfer": "from another network",
+}
 
 
 def stretched(picture: Image.Image) -> np.ndarray:
@@ -206,7 +216,7 @@ def fit_and_test(
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--service", action="append", choices=SERVICES, help="may be repeated (all)")
-    parser.add_argument("--witness", metavar="SOURCE", help="such as hf:facebook/dinov2-small")
+    parser.add_argument("--witness", metavar="SOURCE", help="adds a guard with it, for the first service")
     parser.add_argument("--no-report", action="store_true", help="nor its attackers who know the guard")
     common.add_sizes(
         parser,
@@ -218,10 +228,13 @@ def main() -> None:
     options = parser.parse_args()
 
     services = options.service or list(SERVICES)
-    sizes = (options.holdout, options.clean, options.images, options.successes, options.no_report)
-    cases = [
-        (service, options.witness, *sizes, torch.device(options.device), options.out) for service in services
-    ]
+    sizes = (options.holdout, options.clean, options.images, options.successes)
+
+    guards = {service.capitalize(): (service, None, *sizes, options.no_report) for service in services}
+    if options.witness:
+        guards[f"{services[0].capitalize()}, with the witness"] = (services[0], options.witness, *sizes, True)
+
+    cases = [(*guard, torch.device(options.device), options.out) for guard in guards.values()]
     runs = common.measure(fit_and_test, cases, options.out / "uploads", options.jobs)
 
     def row(name: str, cell: Callable[[dict[str, Any]], object]) -> list[object]:
@@ -230,29 +243,28 @@ def main() -> None:
     def rates(run: dict[str, Any]) -> list[float]:
         return [100 * count["rate"] for count in run["families"].values() if count["of"]]
 
-    columns = [f"Resized by `{service}`" for service in services]
+    rows = [row(f"`{name}`: {FAMILIES[name]}", partial(_caught, name)) for name in runs[0]["families"]]
+    rows.append(row("**Mean over families**", lambda run: f"**{mean(rates(run)):.1f}**"))
+    rows.append(
+        row("Clean photographs flagged", lambda run: _of(only_guard(run)["headline"]["false_alarms"]))
+    )
+    common.table(["Caught at 1% false alarms, %", *guards], rows)
 
-    rows = [row(f"`{name}`", partial(_caught, name)) for name in runs[0]["families"]]
-    rows += [
-        row("**Mean over families**", lambda run: mean(rates(run))),
-        row("Clean photographs flagged", lambda run: _of(only_guard(run)["headline"]["false_alarms"])),
-    ]
-    common.table(["Caught at 1% false alarms, %", *columns], rows)
+    headlines = {name: only_guard(run)["headline"] for name, run in zip(guards, runs, strict=True)}
+    print_rates(only_guard(runs[0]), headlines)
 
     rows = [
-        row("Labels unlike the service's", lambda run: str(run["other_labels"])),
         row("The model's accuracy", lambda run: 100 * run["model"]["accuracy"]),
+        row("Labels unlike the service's", lambda run: str(run["other_labels"])),
         row("Fit, minutes", lambda run: run["fit_seconds"] / 60),
         row("As it announced", lambda run: run["announced"]),
         row("A check in forward passes: clean", lambda run: run["passes"]["clean"]),
         row("The same, attacked", lambda run: run["passes"]["attacked"]),
     ]
-    common.table(["", *columns], rows)
+    common.table(["", *guards], rows)
 
-    for service, run in zip(services, runs, strict=True):
-        print(f"{service}, on the first {options.images} photographs:\n")
-        print_rates(only_guard(run))
-        print_attacks(run)
+    for name, run in zip(guards, runs, strict=True):
+        print_attacks(run, f"{name}: ")
 
 
 def _caught(family: str, run: dict[str, Any]) -> str:

@@ -36,6 +36,17 @@ def test_a_rerun_resumes_unless_the_sizes_the_code_or_the_data_changed(run, fold
     assert run(*command) == (printed, 1)
 
 
+def test_a_guard_beside_another_has_the_figures_of_its_own_run(run, cells):
+    command = ["fusion", "--data=mnist", "--few", "--suite=quick"]
+    alone, _ = run(*command, "--detector=kd")
+    both, measured = run(*command, "--detector=softmax", "--detector=kd")
+
+    assert measured == 1
+    assert cells(both, "Caught (%), at false alarms of") == ["5%", "1%", "`kd`: 1%"]
+    for row in ("Mean over families", "Flagged: clean"):
+        assert cells(both, row)[-1] == cells(alone, row)[1]
+
+
 def test_missing_data_is_one_line(run):
     with pytest.raises(SystemExit, match=r"error: .*cifar100/test.npz is missing"):
         run("fusion", "--data=cifar100")
