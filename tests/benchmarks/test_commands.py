@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 
@@ -11,7 +12,7 @@ from benchmarks.__main__ import commands
 from benchmarks.common import cases
 
 
-def test_help_lists_every_command_and_each_has_a_main():
+def test_help_lists_every_command_and_each_can_be_imported():
     done = subprocess.run(
         [sys.executable, "-m", "benchmarks", "--help"], cwd=common.ROOT, capture_output=True, text=True
     )
@@ -19,7 +20,7 @@ def test_help_lists_every_command_and_each_has_a_main():
     assert {"attacks", "data", "fusion", "papers", "publish"} <= set(commands())
     for name, file in commands().items():
         assert f"\n{name} " in done.stdout
-        assert "\ndef main(" in file.read_text("utf-8")
+        assert callable(import_module(f"benchmarks.{file.stem}").main)
 
 
 def test_a_rerun_resumes_unless_the_sizes_the_code_or_the_data_changed(run, folder, monkeypatch):

@@ -99,7 +99,7 @@ def fit_guard(
 
     per_class = _per_class(labels, settings.fpr) if settings.per_class else None
     uneven = {} if settings.per_class else _uneven(scores, labels, settings.fpr)
-    likeness = _measure_likeness(images, settings.seed)
+    likeness = measure_likeness(images, settings.seed)
 
     record = Record(
         settings.spec,
@@ -141,7 +141,7 @@ def recalibrate(guard: FittedGuard, data: Any, fpr: float, per_class: bool) -> t
         images=record.images | {"calibration": images.ids},
         per_class=_per_class(labels, fpr) if per_class else None,
         uneven={} if per_class else _uneven(scores, labels, fpr),
-        likeness=_measure_likeness(given, record.seed),
+        likeness=measure_likeness(given, record.seed),
     )
     return replace(guard, record=renewed), labels
 
@@ -290,7 +290,7 @@ def _warn_of_low_accuracy(model: ModelFacts) -> None:
         )
 
 
-def _measure_likeness(images: ImageSet, seed: int) -> Tensor:
+def measure_likeness(images: ImageSet, seed: int) -> Tensor:
     """What a monitor needs to know of clean images. These still hold any near-duplicates, as traffic will."""
     sample = shuffled(images, seed)[:_IMAGES_FOR_LIKENESS]
     signatures = [signature_bits(chunk.load(), _SIGNATURE_KEY) for chunk in sample.chunks(64)]
