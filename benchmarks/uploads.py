@@ -5,6 +5,7 @@ run on further test photographs. Labels are compared with those of the service's
 depthguard. The report of the cropping service is left in OUT/uploads/crop.
 """
 
+import argparse
 import re
 import time
 from collections.abc import Callable
@@ -22,7 +23,7 @@ from transformers import AutoImageProcessor
 import depthguard as dg
 from benchmarks import common
 from benchmarks.common.data import find
-from benchmarks.fusion import HEADLINE, only_guard, print_attacks, print_rates
+from benchmarks.fusion import ALIKE, only_guard, print_attacks, print_rates
 from benchmarks.speed import bare_model, race
 from depthguard.attacks.registry import Attack
 from depthguard.cli.reporters import LogLines
@@ -114,35 +115,37 @@ def own_labels(service: str, classifier: dg.Classifier, files: list[Path]) -> np
     return np.array(labels)
 
 
-def caught_by_family(
-    guard: dg.Guard, results: dict[str, Any], spare: ImageSet, fewest: int, cache: AttackCache
+def specs_by_family(results: dict[str, Any]) -> dict[str, list[str]]:
+    specs: dict[str, list[str]] = {}
+    for facts in results["attacks"].values():
+        specs.setdefault(facts["family"], []).append(facts["spec"])
+
+    return specs
+
+
+def caught(
+    guard: dg.Guard, specs: list[str], test: ImageSet, images: int, fewest: int, out: Path
 ) -> dict[str, Any]:
-    """Counts of caught attacks, with more on the ``spare`` images where a family has too few."""
-    figures = only_guard(results)
-    families: dict[str, list[str]] = {}
-    for name, facts in results["attacks"].items():
-        families.setdefault(facts["family"], []).append(name)
+    """Of one family's attacks on the first ``images``, and on more of them until ``fewest`` succeed."""
+    cache = attack_cache(guard, out)
+    attacks = [Attack.parse(spec) for spec in specs]
 
-    counts = {}
-    for family, names in families.items():
-        found = [figures["attacks"][name]["caught"][HEADLINE] for name in names if figures["attacks"][name]]
-        caught = sum(count["count"] for count in found)
-        successes = sum(count["of"] for count in found)
+    def flags(part: ImageSet, attack: Attack) -> list[bool]:
+        attacked = cache.attack(part, attack)
+        fooling = attacked.x[attacked.success]
 
-        facts = results["attacks"][names[0]]
-        # An attack that learns from its images would be the weaker for taking a few at a time.
-        for images in spare.chunks(len(spare) if facts["method"] == "substitute" else MORE_IMAGES):
-            if successes >= fewest:
-                break
+        return guard.check(fooling).flagged.tolist() if len(fooling) else []
 
-            attacked = cache.attack(images, Attack.parse(facts["spec"]))
-            fooling = attacked.x[attacked.success]
-            caught += int(guard.check(fooling).flagged.sum()) if len(fooling) else 0
-            successes += len(fooling)
+    flagged = [flag for attack in attacks for flag in flags(test[:images], attack)]
 
-        counts[family] = share(caught, successes)
+    # An attack that learns from its images would be the weaker for taking a few at a time.
+    spare = test[images:]
+    for part in spare.chunks(len(spare) if attacks[0].name == "substitute" else MORE_IMAGES):
+        if len(flagged) >= fewest:
+            break
+        flagged += flags(part, attacks[0])
 
-    return counts
+    return share(sum(flagged), len(flagged))
 
 
 def check_costs(
@@ -209,14 +212,75 @@ def fit_and_test(
         "passes": check_costs(guard, test, attack_cache(guard, out), results),
         "announced": log.announced,
         "other_labels": int((labels != own_labels(service, classifier, files)).sum()),
-        "families": caught_by_family(guard, results, test[images:], successes, attack_cache(guard, out)),
+        "families": {
+            family: caught(guard, specs, test, images, successes, out)
+            for family, specs in specs_by_family(results).items()
+        },
     }
+
+
+def left_out(
+    service: str,
+    without: tuple[str, ...],
+    tested: dict[str, list[str]],
+    holdout: int,
+    clean: int,
+    images: int,
+    successes: int,
+    device: torch.device,
+    out: Path,
+) -> dict[str, Any]:
+    """What a guard that was fitted ``without`` some families catches of the ``tested`` ones' specs."""
+    classifier = load_model(device, **SERVICES[service][0])
+    data = [photographs(part, holdout, classifier) for part in ("holdout", "train")]
+    guard = dg.Guard(classifier, fpr=0.01).fit(*data, without=without, cache=out / "cache")
+
+    test = photographs("test", clean, classifier)
+    families = {
+        family: caught(guard, specs, test, images, successes, out) for family, specs in tested.items()
+    }
+
+    return {"families": families, "false_alarms": share(int(guard.check(test).flagged.sum()), len(test))}
+
+
+def left_out_column(
+    service: str, results: dict[str, Any], sizes: tuple[int, ...], options: argparse.Namespace
+) -> dict[str, Any]:
+    """Each group of families has a guard of its own. The false alarms are those of them all."""
+    specs = specs_by_family(results)
+
+    cases = []
+    for without in ALIKE:
+        tested = {family: specs[family] for family in without if family in specs}
+        cases.append((service, without, tested, *sizes, torch.device(options.device), options.out))
+    runs = common.measure(left_out, cases, options.out / "uploads", options.jobs)
+
+    alarms = [run["false_alarms"] for run in runs]
+    return {
+        "families": {family: count for run in runs for family, count in run["families"].items()},
+        "false_alarms": share(sum(one["count"] for one in alarms), sum(one["of"] for one in alarms)),
+    }
+
+
+def print_caught(columns: dict[str, dict[str, Any]]) -> None:
+    rows = []
+    for family, words in FAMILIES.items():
+        rows.append([f"`{family}`: {words}", *(_of(one["families"][family]) for one in columns.values())])
+
+    means = [
+        mean(count["rate"] for count in one["families"].values() if count["of"]) for one in columns.values()
+    ]
+    rows.append(["**Mean over families**", *(f"**{100 * rate:.1f}**" for rate in means)])
+    rows.append(["Clean photographs flagged", *(_of(one["false_alarms"]) for one in columns.values())])
+
+    common.table(["Caught at 1% false alarms, %", *columns], rows)
 
 
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--service", action="append", choices=SERVICES, help="may be repeated (all)")
     parser.add_argument("--witness", metavar="SOURCE", help="adds a guard with it, for the first service")
+    parser.add_argument("--left-out", action="store_true", help="as in `fusion`, for the first service")
     parser.add_argument("--no-report", action="store_true", help="nor its attackers who know the guard")
     common.add_sizes(
         parser,
@@ -237,21 +301,21 @@ def main() -> None:
     cases = [(*guard, torch.device(options.device), options.out) for guard in guards.values()]
     runs = common.measure(fit_and_test, cases, options.out / "uploads", options.jobs)
 
+    headlines = {name: only_guard(run)["headline"] for name, run in zip(guards, runs, strict=True)}
+
+    columns = {}
+    for (name, headline), run in zip(headlines.items(), runs, strict=True):
+        columns[name] = {"families": run["families"], "false_alarms": headline["false_alarms"]}
+    if options.left_out:
+        columns[f"{services[0].capitalize()}, left out"] = left_out_column(
+            services[0], runs[0], sizes, options
+        )
+
+    print_caught(columns)
+    print_rates(only_guard(runs[0]), headlines)
+
     def row(name: str, cell: Callable[[dict[str, Any]], object]) -> list[object]:
         return [name, *map(cell, runs)]
-
-    def rates(run: dict[str, Any]) -> list[float]:
-        return [100 * count["rate"] for count in run["families"].values() if count["of"]]
-
-    rows = [row(f"`{name}`: {FAMILIES[name]}", partial(_caught, name)) for name in runs[0]["families"]]
-    rows.append(row("**Mean over families**", lambda run: f"**{mean(rates(run)):.1f}**"))
-    rows.append(
-        row("Clean photographs flagged", lambda run: _of(only_guard(run)["headline"]["false_alarms"]))
-    )
-    common.table(["Caught at 1% false alarms, %", *guards], rows)
-
-    headlines = {name: only_guard(run)["headline"] for name, run in zip(guards, runs, strict=True)}
-    print_rates(only_guard(runs[0]), headlines)
 
     rows = [
         row("The model's accuracy", lambda run: 100 * run["model"]["accuracy"]),
@@ -265,10 +329,6 @@ def main() -> None:
 
     for name, run in zip(guards, runs, strict=True):
         print_attacks(run, f"{name}: ")
-
-
-def _caught(family: str, run: dict[str, Any]) -> str:
-    return _of(run["families"][family])
 
 
 def _of(count: dict[str, Any]) -> str:
