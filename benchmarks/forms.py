@@ -31,15 +31,7 @@ FORMS = {
     "function+stand-in": "A function, with another network as its stand-in",
     "function": "A function alone",
 }
-USUAL = [
-    "pytorch=fusion",
-    "onnx=fusion",
-    "pytorch=fusion:effort=quick",
-    "onnx-int8=fusion:effort=quick",
-    "function+copy=fusion:effort=quick",
-    "function+stand-in=fusion:effort=quick",
-    "function=fusion:effort=quick",
-]
+USUAL = [f"{form}=fusion:effort=quick" for form in FORMS]
 
 
 def in_form(form: str, setup: common.Setup, bench: common.Bench, stand_in: str) -> dg.Classifier:
