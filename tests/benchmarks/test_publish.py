@@ -13,9 +13,8 @@ def test_a_page_has_its_tables_as_their_commands_printed_them(name):
     assert PAGES[name] == publish.written(PAGES[name], publish.ROOT)
 
 
-def test_no_table_of_the_papers_is_typed():
-    (section,) = re.findall(r"^## The papers$.*?(?=^## )", PAGES["docs/results.md"], re.MULTILINE | re.DOTALL)
-    typed = publish.MARKED_TABLE.sub("", section)
+def test_no_table_of_the_results_is_typed():
+    typed = publish.MARKED_TABLE.sub("", PAGES["docs/results.md"])
 
     assert not re.findall(r"^\|.*", typed, re.MULTILINE)
 
