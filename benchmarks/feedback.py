@@ -14,7 +14,14 @@ from PIL import Image, ImageDraw, ImageFont
 
 import depthguard as dg
 from benchmarks import common
-from benchmarks.uploads import HOLDOUT, MORE_IMAGES, attack_cache, load_model, photographs
+from benchmarks.uploads import (
+    HOLDOUT,
+    MORE_IMAGES,
+    attack_cache,
+    holdout_and_reference,
+    load_model,
+    photographs,
+)
 from depthguard.attacks.registry import Attack
 from depthguard.data.arrays import to_uint8
 from depthguard.data.imageset import ImageSet
@@ -68,7 +75,7 @@ def write_marks(folder: Path, attacks: np.ndarray, honest: list[Image.Image], *,
 
 def learn_and_test(holdout: int, clean: int, marks: int, device: torch.device, out: Path) -> dict[str, Any]:
     classifier = load_model(device)
-    data = [photographs(part, holdout, classifier) for part in ("holdout", "train")]
+    data = holdout_and_reference(holdout, classifier)
     test = photographs("test", clean, classifier)
 
     def fit(feedback: Path | None = None) -> dg.Guard:

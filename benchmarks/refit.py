@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import depthguard as dg
 from benchmarks import common
 from benchmarks.fusion import HEADLINE, caught_by_family
-from benchmarks.uploads import HOLDOUT, load_model, photographs
+from benchmarks.uploads import HOLDOUT, holdout_and_reference, load_model, photographs
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import predictions
 
@@ -34,7 +34,7 @@ def fine_tune(classifier: dg.Classifier, images: ImageSet) -> None:
 
 def fit_both_ways(holdout: int, clean: int, images: int, device: torch.device, out: Path) -> dict[str, Any]:
     old = load_model(device)
-    data = [photographs(part, holdout, old) for part in ("holdout", "train")]
+    data = holdout_and_reference(holdout, old)
     test = photographs("test", clean, old)
 
     earlier = out / "refit/earlier.safetensors"

@@ -96,6 +96,10 @@ def photographs(part: str, count: int, classifier: dg.Classifier) -> ImageSet:
     return shuffled(with_ids(open_images(find(f"clothing/{part}"), classifier)), seed=0)[:count]
 
 
+def holdout_and_reference(count: int, classifier: dg.Classifier) -> list[ImageSet]:
+    return [photographs(part, count, classifier) for part in ("holdout", "train")]
+
+
 def attack_cache(guard: dg.Guard, out: Path) -> AttackCache:
     """The one that `evaluate` fills."""
     return AttackCache(out / "cache", fitted(guard).classifier.with_witness(None), seed=0, rounded=True)
@@ -186,9 +190,7 @@ def fit_and_test(
     log = Log()
     with reporting_to(log):
         guard = dg.Guard(classifier, fpr=0.01, witness=witness)
-        guard.fit(
-            *(photographs(part, holdout, classifier) for part in ("holdout", "train")), cache=out / "cache"
-        )
+        guard.fit(*holdout_and_reference(holdout, classifier), cache=out / "cache")
     seconds = time.monotonic() - start
     name = f"{service}-witness" if witness else service
     guard.save(out / f"uploads/{name}.safetensors")
@@ -232,7 +234,7 @@ def left_out(
 ) -> dict[str, Any]:
     """What a guard that was fitted ``without`` some families catches of the ``tested`` ones' specs."""
     classifier = load_model(device, **SERVICES[service][0])
-    data = [photographs(part, holdout, classifier) for part in ("holdout", "train")]
+    data = holdout_and_reference(holdout, classifier)
     guard = dg.Guard(classifier, fpr=0.01).fit(*data, without=without, cache=out / "cache")
 
     test = photographs("test", clean, classifier)
