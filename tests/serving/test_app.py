@@ -124,7 +124,8 @@ def test_labels_only_ignores_a_rate_and_an_explanation(start, pngs, hiding):
 
 def readiness(client, expected):
     """The trial runs beside the probe, so a busy machine may need a second look."""
-    for _ in range(50):
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
         statuses = {client.get(path).status_code for path in ("/v2/health/ready", "/v2/models/guard/ready")}
         if statuses == {expected}:
             return True

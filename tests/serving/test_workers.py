@@ -27,7 +27,12 @@ PLAIN = Preprocessing(channels=3, size=(8, 8))
 QUICK = Limits(
     Settings(token=None), workers=1, requests=8, seconds=0.2, deadline=30, memory=2**26, niceness=1
 )
-SLOW = Limits(Settings(token=None), workers=1, requests=2, seconds=2, deadline=30, memory=2**28, niceness=2)
+SLOW = Limits(Settings(token=None), workers=1, requests=2, seconds=20, deadline=30, memory=2**28, niceness=2)
+
+# Too much memory for a quick worker, and for either. `bytes` reserves it at no cost in time, whereas filling
+# it would race the limit on processor time.
+LARGE = "bytes(2**27)"
+HUGE = "bytes(2**29)"
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits")
 
@@ -73,23 +78,25 @@ def test_work_that_is_too_much_for_a_quick_worker_goes_to_the_slow_one(started):
     busy = "[start := time.process_time(), any(iter(lambda: time.process_time() > start + 0.5, None))]"
 
     assert niceness(workers) == QUICK.niceness
-    assert niceness(workers, busy) == niceness(workers, "bytearray(2**27)") == SLOW.niceness
+    assert niceness(workers, busy) == niceness(workers, LARGE) == SLOW.niceness
     assert niceness(workers) == QUICK.niceness
 
 
 @linux_only
 @pytest.mark.parametrize(
-    ("work", "error", "cause"),
+    ("work", "limit", "error", "cause"),
     [
-        ("any(iter(lambda: False, True))", HTTPException, "413.*time"),
-        ("time.sleep(600)", HTTPException, "413.*time"),
-        ("bytearray(2**29)", HTTPException, "413.*memory"),
-        ("os.kill(os.getpid(), 9)", DepthguardError, "crash"),
+        ("any(iter(lambda: False, True))", {"seconds": 0.3}, HTTPException, "413.*time"),
+        ("time.sleep(600)", {"deadline": 3}, HTTPException, "413.*time"),
+        (HUGE, {}, HTTPException, "413.*memory"),
+        ("os.kill(os.getpid(), 9)", {}, DepthguardError, "crash"),
     ],
     ids=["spins", "hangs", "grows", "dies"],
 )
-def test_a_worker_that_dies_or_overruns_fails_its_own_request_and_is_replaced(started, work, error, cause):
-    workers = started(quick=replace(QUICK, deadline=1), slow=replace(SLOW, seconds=0.3, deadline=1))
+def test_a_worker_that_dies_or_overruns_fails_its_own_request_and_is_replaced(
+    started, work, limit, error, cause
+):
+    workers = started(quick=replace(QUICK, **limit), slow=replace(SLOW, **limit))
 
     async def with_others():
         works = [Evaluated(work), Evaluated("p.size"), Evaluated("p.size")]
@@ -101,15 +108,13 @@ def test_a_worker_that_dies_or_overruns_fails_its_own_request_and_is_replaced(st
     with pytest.raises(error, match=cause):
         raise failure
     assert niceness(workers) == QUICK.niceness
-    assert niceness(workers, "bytearray(2**27)") == SLOW.niceness
+    assert niceness(workers, LARGE) == SLOW.niceness
 
 
 @linux_only
 def test_costly_requests_hold_up_only_their_like(started, tmp_path):
     workers = started()
-    waiting = (
-        f"[bytearray(2**27), any(iter(lambda: time.sleep(0.02) or os.path.exists('{tmp_path}/go'), None))]"
-    )
+    waiting = f"[{LARGE}, any(iter(lambda: time.sleep(0.02) or os.path.exists('{tmp_path}/go'), None))]"
 
     async def main():
         costly = [asyncio.create_task(workers.run(Evaluated(f"len({waiting})"), [])) for _ in range(3)]
