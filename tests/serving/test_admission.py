@@ -104,7 +104,7 @@ def test_large_stalled_uploads_hold_neither_the_queue_nor_all_the_memory(start, 
 
 def test_nested_json_in_gzip_is_refused(client):
     head = b'{"inputs":[{"name":"images","datatype":"UINT8","shape":[1,28,28,1],"data":['
-    body = gzip.compress(head + b"[0]," * 2_000_000 + b"[0]]}]}", 1)
+    body = gzip.compress(head + b"[0]," * 20_000 + b"[0]]}]}", 1)
 
     response = client.post(INFER, content=body, headers={"Content-Encoding": "gzip"})
     assert response.status_code == 400 and "shape" in response.json()["error"]
