@@ -51,7 +51,8 @@ def tapping(
         if value is None or (name in shapes and value.shape[1:] != shapes[name]):
             return
 
-        tapped[name] = taps[name](value.float())
+        # After a cast that changes nothing, torch 2.7 cannot export a next layer that works in place.
+        tapped[name] = taps[name](value if value.dtype == torch.float32 else value.float())
 
     with ExitStack() as undo:
         for name in taps:
