@@ -94,7 +94,7 @@ def test_a_jpeg_whose_second_picture_is_gone(tail):
 
 @pytest.mark.filterwarnings("ignore")
 def test_pydicoms_own_samples_with_a_tiff_preamble():
-    pydicom = pytest.importorskip("pydicom")
+    pydicom = pytest.importorskip("pydicom", "3.0.1")  # which first ships this sample
     path = Path(pydicom.__file__).parent / "data/test_files/examples_rgb_color.dcm"
     assert path.read_bytes().startswith(b"II*")
 

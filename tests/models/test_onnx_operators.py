@@ -192,6 +192,7 @@ def test_an_operator_gives_what_onnx_runtime_gives(operator, inputs, attributes,
     model = one_node(operator, inputs, attributes, opset, n_outputs)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     expected = onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, {})
 
     program = Program.of(model.graph, model.graph.node, opset)

@@ -118,6 +118,7 @@ def test_the_example_serves_uploads_from_two_workers(
     digit_guard, digit_guard_file, digits, flagged, tmp_path
 ):
     pytest.importorskip("fastapi")
+    pytest.importorskip("uvicorn", "0.37")  # for the timeout of its workers' health check
     examples = Path(__file__).parents[2] / "examples"
     environment = os.environ | {"GUARD": str(digit_guard_file), "GUARD_LOG": str(tmp_path), "BLOCK": "1"}
     images = np.concatenate([digits[0][700:720], flagged[:4]])

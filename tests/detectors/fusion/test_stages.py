@@ -133,7 +133,7 @@ def test_an_export_has_both_stages(guard, clean, attacked, tmp_path):
 
 def test_an_onnx_backbone_serves_at_its_own_size_with_the_models_labels(lenet, digits, tmp_path):
     pytest.importorskip("onnxruntime")
-    torch.onnx.export(Tokens().eval(), (torch.rand(1, 1, 28, 28),), tmp_path / "tokens.onnx")
+    torch.onnx.export(Tokens().eval(), (torch.rand(1, 1, 28, 28),), tmp_path / "tokens.onnx", dynamo=True)
     witness = dg.load_classifier(tmp_path / "tokens.onnx")
 
     guard = dg.Guard(lenet, "fusion-clean:signals=confidence+witness", witness=witness)
