@@ -58,7 +58,15 @@ def main() -> None:
         "--fitting", type=count, help="holdout images to attack, for a detector to learn from"
     )
     parser.add_argument("--few", action="store_true", help="a trial run, on a few images")
+    parser.add_argument(
+        "--regression", action="store_true", help="in place of the tables, try HAMPER's authors' regression"
+    )
     options = parser.parse_args()
+
+    if options.regression:
+        options.data = ["cifar10"]
+        hamper.print_regression_control(Plan.of(options, hamper.SIZES))
+        return
 
     papers = [PAPERS[name] for name in options.paper or PAPERS]
     wanted = [name for name in options.data or TITLES if any(name in paper.SIZES for paper in papers)]

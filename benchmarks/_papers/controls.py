@@ -1,8 +1,13 @@
 """Runs that each change one thing, to find why a figure differs from HAMPER's published one."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
+from sklearn.linear_model import Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import Normalizer
+from torch import Tensor
 
 import depthguard as dg
 from benchmarks import common
@@ -46,12 +51,22 @@ def papers_mix(setup: common.Setup, detector: str, specs: list[str], fitting: in
     return study.test(guard, specs)
 
 
-def blind_draws(setup: common.Setup, specs: list[str], fitting: int, afresh: bool) -> Row:
+def authors_regression(depths: Tensor, is_attack: Tensor) -> Callable[[Tensor], Tensor]:
+    """Each row is scaled to unit length, and there is no penalty."""
+    model = make_pipeline(Normalizer(), Ridge(alpha=0))
+    model.fit(depths.cpu().double().numpy(), is_attack.double().numpy())
+
+    return lambda rows: torch.from_numpy(model.predict(rows.cpu().double().numpy()))
+
+
+def blind_draws(
+    setup: common.Setup, specs: list[str], fitting: int, afresh: bool, as_authors: bool = False
+) -> Row:
     """Blind `hamper` on the paper's mix, from its parts.
 
     With ``afresh``, each setting has one draw for its clean images and another for its attacks, which serve
     both to fit and to test. That is what the authors' code does. No guard can, since it is not told which
-    images are attacks.
+    images are attacks. With ``as_authors``, the regression is theirs too.
     """
     study = open_study(setup)
     study = replace(study, test_set=replace(study.test_set, clean=study.negatives[:_NEGATIVES]))
@@ -78,7 +93,8 @@ def blind_draws(setup: common.Setup, specs: list[str], fitting: int, afresh: boo
             sides = zip((study.negatives, positives), draws, strict=True)
             tests[spec] = [measured(study, images, measure)[:, 0] for images, measure in sides]
 
-        score = least_squares(*map(torch.cat, zip(*lessons, strict=True)))
+        depths, labels, ids = map(torch.cat, zip(*lessons, strict=True))
+        score = authors_regression(depths, labels) if as_authors else least_squares(depths, labels, ids)
 
         row: Row = dict.fromkeys(specs)
         for spec, sides in tests.items():

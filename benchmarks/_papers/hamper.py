@@ -184,6 +184,18 @@ def print_blind_controls(plan: Plan, results: Results) -> None:
     )
 
 
+def print_regression_control(plan: Plan) -> None:
+    """The blind controls again, with the authors' regression. It needs no other table's results."""
+    results = Results("cifar10", settings("cifar10"), {})
+    case = (results.specs, plan.sizes["cifar10"].fitting)
+    draws = {"One draw": (*case, False, True), "Two draws a setting": (*case, True, True)}
+
+    measured = plan.each(controls.blind_draws, "cifar10", draws)
+    rows = [[name, *results.means("blind hamper", row)] for name, row in measured.items()]
+
+    common.table(["With their regression", *results.columns], rows, "Control: the authors' regression")
+
+
 def print_forms_control(plan: Plan, results: Results) -> None:
     theirs = measure(plan, "cifar10", list(AUTHORS_FORMS.values()))
     names = [name for name in results.rows if results.published(name) and TWO_DRAWS not in name]

@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 import depthguard as dg
 from benchmarks import common
-from benchmarks._papers import attackdist, authors_attacks, costs, hamper, plan, published
+from benchmarks._papers import attackdist, authors_attacks, controls, costs, hamper, plan, published
 from benchmarks._papers.aware import aware
 from benchmarks._papers.study import blind, open_study
 from benchmarks.common import data
@@ -140,6 +140,17 @@ def test_dense_pgd_spreads_its_whole_budget_over_the_pixels(lenet, digits):
     assert (change > 1e-6).mean() > 0.5
 
 
+def test_the_authors_regression_is_least_squares_on_rows_of_unit_length():
+    depths = np.random.default_rng(0).random((60, 5))
+    is_attack = np.arange(40) % 2 == 0
+    design = np.c_[depths / np.linalg.norm(depths, axis=1, keepdims=True), np.ones(60)]
+    weights, *_ = np.linalg.lstsq(design[:40], is_attack.astype(float), rcond=None)
+
+    score = controls.authors_regression(torch.from_numpy(depths[:40]), torch.from_numpy(is_attack))
+
+    assert score(torch.from_numpy(depths[40:])).numpy() == pytest.approx(design[40:] @ weights)
+
+
 def test_every_table_and_picture_of_hamper(run, cells, few, folder, monkeypatch, tmp_path):
     (tmp_path / "cifar10").symlink_to(folder / "mnist")
     monkeypatch.setattr(data, "DATA", tmp_path)
@@ -162,6 +173,10 @@ def test_every_table_and_picture_of_hamper(run, cells, few, folder, monkeypatch,
     assert one == 50 and two > 95
     assert cells(printed, "HAMPER (halfspace-mass depth)")[1] == cells(printed, "`hamper`, blind")[4]
     assert Image.open(tmp_path / "papers/hamper.png").width > 1000
+
+    monkeypatch.setattr(controls, "authors_regression", lambda *_: lambda rows: torch.zeros(len(rows)))
+    printed, _ = run("papers", "--few", "--regression")
+    assert [value(cells(printed, row)[-1]) for row in ("One draw", "Two draws a setting")] == [50, 50]
 
 
 @pytest.mark.filterwarnings("ignore:the model's accuracy")
