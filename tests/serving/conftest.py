@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from io import BytesIO
@@ -51,6 +52,19 @@ def client(digit_guard):
 def cropping_client(cropping_guard):
     with serving(cropping_guard) as client:
         yield client
+
+
+@pytest.fixture
+def eventually():
+    """Waits for a condition, and fails if a minute passes first."""
+
+    def eventually(is_true):
+        deadline = time.monotonic() + 60
+        while not is_true():
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+
+    return eventually
 
 
 @pytest.fixture

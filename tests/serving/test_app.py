@@ -1,6 +1,5 @@
 import json
 import threading
-import time
 from io import BytesIO
 
 import pytest
@@ -122,19 +121,12 @@ def test_labels_only_ignores_a_rate_and_an_explanation(start, pngs, hiding):
         assert client.post(f"/check?{query}", files=files).json() == plain
 
 
-def readiness(client, expected):
+def readiness(client):
     """The trial runs beside the probe, so a busy machine may need a second look."""
-    deadline = time.monotonic() + 60
-    while time.monotonic() < deadline:
-        statuses = {client.get(path).status_code for path in ("/v2/health/ready", "/v2/models/guard/ready")}
-        if statuses == {expected}:
-            return True
-        time.sleep(0.1)
-
-    return False
+    return {client.get(path).status_code for path in ("/v2/health/ready", "/v2/models/guard/ready")}
 
 
-def test_an_endpoint_that_is_down_ends_readiness_before_a_trial_has_ended(start, infer, images):
+def test_an_endpoint_that_is_down_ends_readiness_before_a_trial_has_ended(start, infer, images, eventually):
     faults = []
     is_back = threading.Event()
 
@@ -151,10 +143,10 @@ def test_an_endpoint_that_is_down_ends_readiness_before_a_trial_has_ended(start,
     assert client.get("/v2/health/ready").status_code == 503
 
     is_back.set()
-    assert readiness(client, 200)
+    eventually(lambda: readiness(client) == {200})
 
 
-def test_readiness_fails_while_the_model_fails(start, infer, images):
+def test_readiness_fails_while_the_model_fails(start, infer, images, eventually):
     fails = [lambda x: len(x) == 2]
 
     def before(x):
@@ -167,30 +159,33 @@ def test_readiness_fails_while_the_model_fails(start, infer, images):
 
     fails[0] = lambda x: True
     assert infer(client, images[:1]).status_code == 500
-    assert readiness(client, 503) and client.get("/v2/health/live").status_code == 200
+    eventually(lambda: readiness(client) == {503})
+    assert client.get("/v2/health/live").status_code == 200
 
     fails[0] = lambda x: False
-    assert readiness(client, 200)
+    eventually(lambda: readiness(client) == {200})
 
 
-def test_readiness_fails_while_the_model_gives_nan_or_hangs(start, explained_guard, monkeypatch):
+def test_readiness_fails_while_the_model_gives_nan_or_hangs(start, explained_guard, monkeypatch, eventually):
     moving = threading.Event()
     moving.set()
     client = start(lambda x: moving.wait(30), guard=explained_guard)
 
     with explained_guard.classifier.model.register_forward_hook(lambda module, x, logits: logits * torch.nan):
-        assert readiness(client, 503)
-    assert readiness(client, 200)
+        eventually(lambda: readiness(client) == {503})
+    eventually(lambda: readiness(client) == {200})
 
     monkeypatch.setattr("depthguard.serving.health._STUCK_SECONDS", 0.1)
     moving.clear()
-    assert readiness(client, 503)
+    eventually(lambda: readiness(client) == {503})
     moving.set()
-    assert readiness(client, 200)
+    eventually(lambda: readiness(client) == {200})
 
 
 @pytest.mark.parametrize("asks", [True, False], ids=["under traffic", "idle"])
-def test_a_swapped_model_ends_answers_and_readiness(start, infer, lenet, digits, images, monkeypatch, asks):
+def test_a_swapped_model_ends_answers_and_readiness(
+    start, infer, lenet, digits, images, monkeypatch, asks, eventually
+):
     monkeypatch.setattr("depthguard.serving.checker._TRUSTED_SECONDS", 0)
     shift = [0]
     remote = dg.Classifier(lambda x: lenet(torch.from_numpy(x)).roll(shift[0], 1))
@@ -199,10 +194,11 @@ def test_a_swapped_model_ends_answers_and_readiness(start, infer, lenet, digits,
 
     shift[0] = 1
     assert not asks or infer(client, images[:1]).status_code == 500
-    assert readiness(client, 503)
+    eventually(lambda: readiness(client) == {503})
 
     shift[0] = 0
-    assert readiness(client, 200) and infer(client, images[:1]).status_code == 200
+    eventually(lambda: readiness(client) == {200})
+    assert infer(client, images[:1]).status_code == 200
 
 
 @pytest.mark.parametrize("rate", [0.01, 0.9])

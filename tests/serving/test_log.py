@@ -3,7 +3,6 @@ import json
 import os
 import shutil
 import threading
-import time
 from datetime import UTC, datetime
 
 import numpy as np
@@ -22,13 +21,6 @@ def lines_in(folder):
     return [
         json.loads(line) for path in log_files.segments(folder) for line in path.read_bytes().splitlines()
     ]
-
-
-def eventually(is_true):
-    deadline = time.monotonic() + 60
-    while not is_true():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_a_line_for_each_verdict_and_the_flagged_pixels(
@@ -95,7 +87,7 @@ def test_a_line_that_a_kill_tore_is_cut_at_the_next_start(tmp_path):
     assert lines_in(tmp_path) == [{"number": 1}, {"number": 2}]
 
 
-def test_a_full_disk_loses_lines_and_no_answer(start, infer, images, agree, tmp_path):
+def test_a_full_disk_loses_lines_and_no_answer(start, infer, images, agree, tmp_path, eventually):
     resource = pytest.importorskip("resource")
     client = start(log=tmp_path)
     infer(client, images[1:2])

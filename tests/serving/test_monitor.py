@@ -23,7 +23,7 @@ from depthguard.serving.callers import sender_of
 from depthguard.serving.monitoring import store
 from depthguard.serving.monitoring.store import LocalStore, QueryBatch
 from depthguard.serving.settings import Settings
-from tests.serving.test_log import MARKUP, eventually, lines_in
+from tests.serving.test_log import MARKUP, lines_in
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +63,7 @@ def check(client, files, **options):
     return client.post("/check", files=files, **options).json()["results"]
 
 
-def test_both_routes_give_the_librarys_marks(start, digit_guard, images, probes):
+def test_both_routes_give_the_librarys_marks(start, digit_guard, images, probes, eventually):
     traffic = np.stack([images[: len(probes)], probes], 1).reshape(-1, 28, 28, 1)
     wanted = dg.Monitor(digit_guard).check(traffic)
     assert wanted.probing[-1] and not wanted.probing[::2].any()
@@ -103,7 +103,7 @@ def test_concurrent_requests_get_their_own_marks(start, infer, images, probes):
     assert answers == [[True, False], [False, True]] * 5
 
 
-def test_labels_only_folds_the_mark_into_the_flag(start, infer, probes, marked, tmp_path):
+def test_labels_only_folds_the_mark_into_the_flag(start, infer, probes, marked, tmp_path, eventually):
     assert (marked.probing & ~marked.flagged).any()
     client = start(monitor=True, labels_only=True, log=tmp_path)
     before = metrics_of(client)
@@ -147,7 +147,7 @@ def test_a_file_of_like_frames_is_one_query(start, probes):
     assert not any(result["probing"] for result in check(start(monitor=True), [as_file(*probes)] * 3))
 
 
-def test_clients_come_only_from_the_named_header(start, infer, images, odd_images, tmp_path):
+def test_clients_come_only_from_the_named_header(start, infer, images, odd_images, tmp_path, eventually):
     headers = {"X-Client-Id": "eve", "X-Account": "mallory"}
     unnamed = start(monitor=True, log=tmp_path / "unnamed")
     assert not any(infer(unnamed, odd_images, headers=headers).columns["probing"])
@@ -179,7 +179,7 @@ def test_the_proxys_value_counts():
     assert first != second and len(first) == 256
 
 
-def test_tenants_are_apart_and_share_one_bound(start, infer, digits, probes):
+def test_tenants_are_apart_and_share_one_bound(start, infer, digits, probes, eventually):
     client = start(monitor=True, tenant_header="X-Tenant", history_size=100)
     assert infer(client, probes[:-1], headers={"X-Tenant": "a"}).columns["probing"][-1]
 
@@ -204,7 +204,9 @@ def test_the_history_survives_a_restart(serve, digit_guard, explained_guard, inf
     assert file.stat().st_mode & 0o077 == 0
 
 
-def test_the_history_is_saved_while_it_serves(start, digit_guard, infer, probes, tmp_path, monkeypatch):
+def test_the_history_is_saved_while_it_serves(
+    start, digit_guard, infer, probes, tmp_path, monkeypatch, eventually
+):
     monkeypatch.setattr(store, "_SAVE_SECONDS", 0.01)
     infer(start(monitor=True, history=tmp_path / "history"), probes[:-1])
 
@@ -291,7 +293,7 @@ def test_options_that_cannot_work(cli, digit_guard_file, options, cause):
 
 @pytest.mark.parametrize("labels_only", [False, True])
 def test_a_store_that_fails_stops_no_verdict(
-    start, infer, probes, marked, tmp_path, monkeypatch, labels_only
+    start, infer, probes, marked, tmp_path, monkeypatch, labels_only, eventually
 ):
     client = start(monitor=True, labels_only=labels_only, log=tmp_path)
     with monkeypatch.context() as patch:
@@ -307,7 +309,9 @@ def test_a_store_that_fails_stops_no_verdict(
     assert [line["monitored"] for line in lines_in(tmp_path)] == [False] * 150 + [True] * 50
 
 
-def test_a_store_that_hangs_stops_no_verdict_and_catches_up(start, infer, images, probes, monkeypatch):
+def test_a_store_that_hangs_stops_no_verdict_and_catches_up(
+    start, infer, images, probes, monkeypatch, eventually
+):
     client = start(monitor=True, max_queue=60)
     moving = threading.Event()
     observe = LocalStore.observe

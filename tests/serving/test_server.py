@@ -189,7 +189,7 @@ def test_without_the_extra(cli, digit_guard_file, monkeypatch):
 
 
 def test_sighup_changes_the_guard_and_loses_no_request(
-    digit_guard, lenet, digits, infer, images, probes, tmp_path, monkeypatch
+    digit_guard, lenet, digits, infer, images, probes, tmp_path, monkeypatch, eventually
 ):
     path = tmp_path / "guard"
     other = dg.Guard(lenet, "softmax", fpr=0.2).fit(digits[0][:200])
@@ -238,10 +238,7 @@ def test_sighup_changes_the_guard_and_loses_no_request(
 
         [segment] = (tmp_path / "log").glob("*.jsonl")
         count = 2 + len(probes) + sum(len(future.result()) for future in asking)
-        deadline = time.monotonic() + 60
-        while segment.read_bytes().count(b"\n") < count:
-            assert time.monotonic() < deadline
-            time.sleep(0.02)
+        eventually(lambda: segment.read_bytes().count(b"\n") >= count)
 
     # The server was killed. Each line is whole, and names the guard that gave its score.
     lines = [json.loads(line) for line in segment.read_bytes().splitlines()]

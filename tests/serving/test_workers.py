@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import threading
-import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -159,7 +158,7 @@ def test_workers_start_without_a_temporary_folder(started, monkeypatch):
 
 
 @linux_only
-def test_workers_end_with_a_service_that_is_killed(digit_guard_file):
+def test_workers_end_with_a_service_that_is_killed(digit_guard_file, eventually):
     def descendants(pid):
         files = Path(f"/proc/{pid}/task").glob("*/children")
         children = [child for file in files for child in file.read_text().split()]
@@ -175,7 +174,4 @@ def test_workers_end_with_a_service_that_is_killed(digit_guard_file):
         server.kill()
 
     assert len(others) >= 3
-    deadline = time.monotonic() + 60
-    while any(map(is_running, others)):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+    eventually(lambda: not any(map(is_running, others)))
