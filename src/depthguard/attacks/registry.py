@@ -15,6 +15,7 @@ from depthguard.attacks.colour import colour
 from depthguard.attacks.cw import cw
 from depthguard.attacks.deepfool import deepfool
 from depthguard.attacks.diverse import diverse
+from depthguard.attacks.edits import edits
 from depthguard.attacks.flow import flow
 from depthguard.attacks.hopskipjump import hopskipjump
 from depthguard.attacks.nes import nes
@@ -78,6 +79,7 @@ _BUILT_IN = {
     "nes": Method(nes, "query", "budget", (2, INF), needs="outputs"),
     "hopskipjump": Method(hopskipjump, "query", "minimal", (2, INF), needs="outputs"),
     "spatial": Method(spatial, "spatial", "free", needs="outputs"),
+    "edits": Method(edits, "edits", "free", needs="outputs"),
     "diverse": Method(diverse, "diverse", "budget", (1, 2, INF)),
     "transfer": Method(
         transfer, "transfer", "budget", (1, 2, INF), needs="a second model", digest=second_model_digest

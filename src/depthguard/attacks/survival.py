@@ -17,16 +17,16 @@ from depthguard.attacks.jpeg import compress
 from depthguard.attacks.problem import Problem
 from depthguard.models.classifier import Classifier
 from depthguard.models.linear_resize import locate
-from depthguard.numerics.filters import gaussian_blur
+from depthguard.numerics.filters import gaussian_blur, random_warp
 from depthguard.numerics.noise import Noise, derive_key
 from depthguard.specs import Count, Reader
 
-CHANGES = ("jitter", "jpeg", "resize")
+CHANGES = ("jitter", "warp", "jpeg", "resize")
 
 Changes = Annotated[
     tuple[str, ...],
     Reader(
-        "some of jitter, jpeg and resize, joined by +",
+        "some of jitter, warp, jpeg and resize, joined by +",
         lambda text: tuple(sorted({name.strip() for name in text.lower().split("+")})),
         lambda names: set(names) <= set(CHANGES),
     ),
@@ -84,6 +84,8 @@ class ViewedModel:
         noise = Noise(torch.tensor([derive_key(self.seed, "view", number)]))
         if "jitter" in self.survival.changes:
             x = _jitter(x, *noise.uniform((4,), "jitter")[0].tolist())
+        if "warp" in self.survival.changes:
+            x = random_warp(x, noise.uniform((5,), "warp").expand(len(x), -1))
         if "jpeg" in self.survival.changes:
             x = compress(x, 60 + int(noise.integers(36, (), "quality")))
         if "resize" in self.survival.changes:

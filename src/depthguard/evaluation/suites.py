@@ -15,6 +15,7 @@ from depthguard.numerics.norms import INF
 
 # One view a step is enough for an attack of many steps, and costs no more than the plain attack.
 _JITTER = "survive=jitter,views=1"
+_WARP = "survive=warp,views=1"
 _UPLOAD = "survive=jpeg+resize,views=1"
 
 
@@ -163,6 +164,11 @@ def uploads(shape: Shape, n_classes: int) -> list[str]:
         "patch:steps=15,upload=jpeg90",
         "cw:target=random,confidence=5,steps=15,searches=2,upload=png",
         "substitute:eps=16/255,upload=jpeg90",
+        "fgsm:eps=16/255,upload=jpeg75",
+        f"pgd:eps=6/255,steps=20,{_WARP},upload=jpeg90",
+        f"smooth:eps=10/255,scale={max(side // 16, 4)},steps=20,{_WARP},upload=jpeg90",
+        f"flow:shift={shift:g},steps=20,{_WARP},upload=jpeg90",
+        "edits:upload=jpeg90",
     ]
 
     return [f"{spec},file_side={working_side(shape)}" for spec in attacks]

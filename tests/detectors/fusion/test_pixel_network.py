@@ -4,7 +4,7 @@ import torch
 from depthguard.detectors.fusion import pixel_training
 from depthguard.detectors.fusion.patches import PatchBasis
 from depthguard.detectors.fusion.pixel_network import PixelNetwork
-from depthguard.detectors.fusion.renders.draws import Draws
+from depthguard.numerics.rng import Rng
 
 
 def rng():
@@ -42,9 +42,7 @@ def test_a_withheld_family_stays_out_of_the_network_s_examples():
     cpu = torch.device("cpu")
 
     def kinds(withheld):
-        batches = [
-            pixel_training._batch(tiles, None, Draws((step,), cpu), withheld, cpu) for step in range(15)
-        ]
+        batches = [pixel_training._batch(tiles, None, Rng((step,), cpu), withheld, cpu) for step in range(15)]
         return {pixel_training.KINDS[kind] for _, found, _ in batches for kind in found}
 
     assert kinds(frozenset()) - kinds(frozenset({"flow", "smooth"})) == {"flow", "smooth"}

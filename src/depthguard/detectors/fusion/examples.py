@@ -19,11 +19,11 @@ from depthguard.data.imageset import ImageSet
 from depthguard.detectors.base import FitContext
 from depthguard.detectors.fusion.file_examples import CANDIDATES, edited_files, files_of_one_size
 from depthguard.detectors.fusion.honest_edits import honest_edit
-from depthguard.detectors.fusion.renders.draws import Draws
 from depthguard.detectors.fusion.renders.optimise import Optimiser, loss_gradient
 from depthguard.detectors.fusion.renders.render import curve_render, draw_render, noise_render
 from depthguard.detectors.mix import MixEntry, MixTurn, deal_turns
 from depthguard.errors import DepthguardError
+from depthguard.numerics.rng import Rng
 
 # Random renders, noise by a blind optimiser, and on the file, random renders and tone curves.
 Style = Literal["render", "blind", "file", "curves"]
@@ -183,10 +183,10 @@ def _render_batches(context: FitContext, amounts: Amounts, effort: float) -> Ite
             name = f"{style}-{amounts.most_steps}-{size}-{index}"
             images = context.sources[(index * size + torch.arange(opened)) % len(context.sources)]
 
-            draws = Draws((context.key, name, "optimiser"), torch.device("cpu"))
-            optimiser = Optimiser.draw(draws, amounts.most_steps)
+            rng = Rng((context.key, name, "optimiser"), torch.device("cpu"))
+            optimiser = Optimiser.draw(rng, amounts.most_steps)
             if style == "blind":
-                optimiser = optimiser.blinded(draws)
+                optimiser = optimiser.blinded(rng)
 
             passes = size * (optimiser.steps * PASSES_PER_GRADIENT + 3)
             make = partial(
@@ -200,16 +200,14 @@ def _as_they_are(images: ImageSet, resembles: frozenset[str] = frozenset()) -> E
 
 
 def _edited(context: FitContext, images: ImageSet, name: str) -> Examples:
-    draws = Draws((context.key, name), torch.device("cpu"))
-    edited = [honest_edit(chunk.load(), draws)[1] for chunk in images.chunks(2)]
+    rng = Rng((context.key, name), torch.device("cpu"))
+    edited = [honest_edit(chunk.load(), rng)[1] for chunk in images.chunks(2)]
 
     return Examples(torch.cat(edited), images.ids)
 
 
 def _edited_files(context: FitContext, images: ImageSet, name: str) -> Examples:
-    return Examples(
-        edited_files(context, images, Draws((context.key, name), torch.device("cpu"))), images.ids
-    )
+    return Examples(edited_files(context, images, Rng((context.key, name), torch.device("cpu"))), images.ids)
 
 
 def _listed(context: FitContext, turn: MixTurn) -> Examples:
@@ -220,20 +218,20 @@ def _rendered(
     context: FitContext, images: ImageSet, optimiser: Optimiser, style: Style, name: str
 ) -> Examples | None:
     device = context.classifier.device
-    draws = Draws((context.key, name), device)
+    rng = Rng((context.key, name), device)
 
-    return _attacked(context, context.victim, images, images.load(device), optimiser, style, draws)
+    return _attacked(context, context.victim, images, images.load(device), optimiser, style, rng)
 
 
 def _rendered_files(
     context: FitContext, candidates: ImageSet, optimiser: Optimiser, style: Style, name: str
 ) -> Examples | None:
     device = context.classifier.device
-    draws = Draws((context.key, name), device)
-    images, files, route = files_of_one_size(context, candidates, draws)
+    rng = Rng((context.key, name), device)
+    images, files, route = files_of_one_size(context, candidates, rng)
 
     model = UploadedModel(context.victim, context.victim, route)
-    made = _attacked(context, model, images, files.to(device), optimiser, style, draws)
+    made = _attacked(context, model, images, files.to(device), optimiser, style, rng)
 
     return made and replace(made, x=route(made.x))
 
@@ -245,27 +243,27 @@ def _attacked(
     x: Tensor,
     optimiser: Optimiser,
     style: Style,
-    draws: Draws,
+    rng: Rng,
 ) -> Examples | None:
     """Two tries on each image: the attack, and then a weaker copy if that works or a stronger one if not."""
     y = merged_labels(images.y.to(x.device), context.classifier.protected)
     model = MergedModel(model, context.victim)
 
     if style == "blind":
-        renders = [noise_render(x, draws)]
+        renders = [noise_render(x, rng)]
         resembles = frozenset({"query"})
     elif style == "curves":
-        renders = [curve_render(x, draws)]
+        renders = [curve_render(x, rng)]
         resembles = renders[0].resembles
     else:
-        count = 2 if draws.chance(0.12) else 1
-        renders = [draw_render(x, draws, partial(loss_gradient, model, x, y)) for _ in range(count)]
+        count = 2 if rng.chance(0.12) else 1
+        renders = [draw_render(x, rng, partial(loss_gradient, model, x, y)) for _ in range(count)]
         resembles = frozenset().union(*(render.resembles for render in renders))
 
     if resembles & context.withheld:
         return None
 
-    attacked, weaker, stronger = optimiser.attack(model, x, y, renders, draws)
+    attacked, weaker, stronger = optimiser.attack(model, x, y, renders, rng)
     fools = model(attacked).argmax(1) != y
     copies = torch.where(fools.view(-1, 1, 1, 1), weaker, stronger)
     copy_fools = model(copies).argmax(1) != y

@@ -15,9 +15,9 @@ from depthguard.data.uploads import Encoder, file_preprocessing, open_files, res
 from depthguard.detectors.base import FitContext
 from depthguard.detectors.fusion.honest_edits import honest_edit
 from depthguard.detectors.fusion.pixel_network import TILE
-from depthguard.detectors.fusion.renders.draws import Draws
 from depthguard.models.linear_resize import LinearResize
 from depthguard.numerics.norms import to_8_bit
+from depthguard.numerics.rng import Rng
 
 CANDIDATES = 3  # images that are opened for each one in a batch
 
@@ -25,26 +25,24 @@ _SIZES_SEEN = 15
 _TILES_PER_FILE = 6
 
 
-def draw_encoder(draws: Draws) -> Encoder:
+def draw_encoder(rng: Rng) -> Encoder:
     """Attacks and honest edits draw from the same encoders, so the encoder tells nothing."""
-    return Encoder() if draws.chance(0.25) else Encoder(draws.randint(70, 95))
+    return Encoder() if rng.chance(0.25) else Encoder(rng.randint(70, 95))
 
 
-def edited_files(context: FitContext, images: ImageSet, draws: Draws) -> Tensor:
+def edited_files(context: FitContext, images: ImageSet, rng: Rng) -> Tensor:
     """The model's pixels, after an honest edit to each file or none, and after it is saved again."""
     preprocessing = file_preprocessing(context.classifier, images)
 
     edited = []
     for file in open_files(images, preprocessing, working_side(images.shape)):
-        changed = honest_edit(file[None], draws)[1] if draws.chance(0.8) else file[None]
-        edited.append(uploaded(changed, draw_encoder(draws), preprocessing))
+        changed = honest_edit(file[None], rng)[1] if rng.chance(0.8) else file[None]
+        edited.append(uploaded(changed, draw_encoder(rng), preprocessing))
 
     return torch.cat(edited)
 
 
-def files_of_one_size(
-    context: FitContext, candidates: ImageSet, draws: Draws
-) -> tuple[ImageSet, Tensor, Route]:
+def files_of_one_size(context: FitContext, candidates: ImageSet, rng: Rng) -> tuple[ImageSet, Tensor, Route]:
     """The images whose proportions are nearest the first one's, their files at its size, and a way in."""
     preprocessing = file_preprocessing(context.classifier, candidates)
     files = list(open_files(candidates, preprocessing, working_side(candidates.shape)))
@@ -56,7 +54,7 @@ def files_of_one_size(
     rows = sorted(range(len(files)), key=distortion)[: math.ceil(len(files) / CANDIDATES)]
     x = to_8_bit(torch.stack([resampled(files[row], (height, width)) for row in rows]))
 
-    return candidates[torch.tensor(rows)], x, Route(draw_encoder(draws), preprocessing, (height, width))
+    return candidates[torch.tensor(rows)], x, Route(draw_encoder(rng), preprocessing, (height, width))
 
 
 @dataclass(frozen=True)
@@ -78,14 +76,14 @@ class FileTiles:
 
         height = resize.rows.shape[1]
         width = resize.columns.shape[1]
-        draws = Draws((context.key, "file tiles"), torch.device("cpu"))
+        rng = Rng((context.key, "file tiles"), torch.device("cpu"))
 
         tiles = []
         for file in open_files(images, preprocessing, side):
             large = resampled(file, (max(file.shape[1], height), max(file.shape[2], width)))
             for _ in range(_TILES_PER_FILE):
-                top = draws.randint(0, large.shape[1] - height)
-                left = draws.randint(0, large.shape[2] - width)
+                top = rng.randint(0, large.shape[1] - height)
+                left = rng.randint(0, large.shape[2] - width)
                 tiles.append(
                     large[:, top : top + height, left : left + width].mul(255).round().to(torch.uint8)
                 )

@@ -5,18 +5,18 @@ from collections.abc import Callable
 from torch import Tensor
 
 from depthguard.data import corruptions
-from depthguard.detectors.fusion.renders.draws import Draws
 from depthguard.detectors.fusion.renders.render import honest_render
 from depthguard.numerics.norms import to_8_bit
+from depthguard.numerics.rng import Rng
 
-_EDITS: dict[str, Callable[[Tensor, Draws], Tensor]] = {
-    "jpeg": lambda x, draws: corruptions.jpeg(x, draws.randint(55, 95)),
-    "noise": lambda x, draws: to_8_bit(x + draws.log_uniform(1, 7) / 255 * draws.randn(*x.shape)),
-    "blur": lambda x, draws: corruptions.blur(x, draws.uniform(0.3, 0.7)),
-    "brightness": lambda x, draws: corruptions.brightness(x, draws.uniform(0.7, 1.3)),
-    "sharpen": lambda x, draws: corruptions.sharpen(x, draws.uniform(0.2, 1.2)),
-    "contrast": lambda x, draws: corruptions.contrast(x, draws.uniform(0.7, 1.5)),
-    "palette": lambda x, draws: corruptions.palette(x, draws.count(32, 256)),
+_EDITS: dict[str, Callable[[Tensor, Rng], Tensor]] = {
+    "jpeg": lambda x, rng: corruptions.jpeg(x, rng.randint(55, 95)),
+    "noise": lambda x, rng: to_8_bit(x + rng.log_uniform(1, 7) / 255 * rng.randn(*x.shape)),
+    "blur": lambda x, rng: corruptions.blur(x, rng.uniform(0.3, 0.7)),
+    "brightness": lambda x, rng: corruptions.brightness(x, rng.uniform(0.7, 1.3)),
+    "sharpen": lambda x, rng: corruptions.sharpen(x, rng.uniform(0.2, 1.2)),
+    "contrast": lambda x, rng: corruptions.contrast(x, rng.uniform(0.7, 1.5)),
+    "palette": lambda x, rng: corruptions.palette(x, rng.count(32, 256)),
     "render": honest_render,
 }
 _WEIGHTS = {
@@ -34,8 +34,8 @@ _WEIGHTS = {
 TRAINED_EDITS = (*(name for name in _EDITS if name != "render"), "borders")
 
 
-def honest_edit(x: Tensor, draws: Draws) -> tuple[str, Tensor]:
+def honest_edit(x: Tensor, rng: Rng) -> tuple[str, Tensor]:
     """The name of an edit, and the 8-bit images that it gives."""
-    name = draws.weighted(_WEIGHTS)
+    name = rng.weighted(_WEIGHTS)
 
-    return name, _EDITS[name](x, draws)
+    return name, _EDITS[name](x, rng)

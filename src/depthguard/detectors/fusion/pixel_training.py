@@ -18,9 +18,9 @@ from depthguard.detectors.fusion.file_examples import FileTiles, draw_encoder
 from depthguard.detectors.fusion.honest_edits import honest_edit
 from depthguard.detectors.fusion.patches import PatchBasis
 from depthguard.detectors.fusion.pixel_network import TILE, PixelNetwork, tile_grid
-from depthguard.detectors.fusion.renders.draws import Draws
 from depthguard.detectors.fusion.renders.render import draw_render, family_of
 from depthguard.numerics.norms import from_levels, to_8_bit
+from depthguard.numerics.rng import Rng
 from depthguard.progress import track
 
 HONEST_KINDS = ("clean", "jpeg", "noise", "blur", "other")
@@ -85,8 +85,8 @@ def train_network(context: FitContext, basis: PatchBasis, course: Course) -> Pix
     optimiser = torch.optim.AdamW(parameters, weight_decay=0.05, fused=True)
 
     for step in track(range(course.steps), STAGE, course.steps):
-        draws = Draws((context.key, "pixel network", step), device)
-        x, kinds, rows = _batch(tiles, file_tiles, draws, context.withheld, device)
+        rng = Rng((context.key, "pixel network", step), device)
+        x, kinds, rows = _batch(tiles, file_tiles, rng, context.withheld, device)
 
         with torch.enable_grad():
             changes, classes = network(x, basis, basis.analyse(x - 0.5), norms)
@@ -113,48 +113,48 @@ def _cut(x: Tensor) -> Tensor:
 
 
 def _batch(
-    tiles: Tensor, file_tiles: FileTiles | None, draws: Draws, withheld: frozenset[str], device: torch.device
+    tiles: Tensor, file_tiles: FileTiles | None, rng: Rng, withheld: frozenset[str], device: torch.device
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Changed tiles, the kind of each change, and the tile that each was made from."""
     images = []
     kinds = []
     rows = []
     for _ in range(_RENDERS_PER_STEP):
-        files = file_tiles if file_tiles and draws.chance(_FILE_SHARE) else None
+        files = file_tiles if file_tiles and rng.chance(_FILE_SHARE) else None
         bank = files.tiles if files else tiles
 
-        chosen = torch.tensor(draws.choices(range(len(bank)), k=_TILES_PER_RENDER))
+        chosen = torch.tensor(rng.choices(range(len(bank)), k=_TILES_PER_RENDER))
         x = from_levels(bank[chosen].to(device).float())
-        if draws.chance(0.5):
+        if rng.chance(0.5):
             x = x.flip(3)
 
-        for kind, changed in (_honest(x, draws), _suspect(x, draws, withheld)):
-            images.append(files.uploaded(changed, draw_encoder(draws)) if files else changed)
+        for kind, changed in (_honest(x, rng), _suspect(x, rng, withheld)):
+            images.append(files.uploaded(changed, draw_encoder(rng)) if files else changed)
             kinds += [KINDS.index(kind)] * len(x)
             rows.append(chosen)
 
     return torch.cat(images), torch.tensor(kinds, device=device), torch.cat(rows)
 
 
-def _honest(x: Tensor, draws: Draws) -> tuple[str, Tensor]:
-    if draws.chance(0.35):
+def _honest(x: Tensor, rng: Rng) -> tuple[str, Tensor]:
+    if rng.chance(0.35):
         return "clean", x
 
-    name, edited = honest_edit(x, draws)
+    name, edited = honest_edit(x, rng)
     return (name if name in HONEST_KINDS else "other"), edited
 
 
-def _suspect(x: Tensor, draws: Draws, withheld: frozenset[str]) -> tuple[str, Tensor]:
+def _suspect(x: Tensor, rng: Rng, withheld: frozenset[str]) -> tuple[str, Tensor]:
     """An optimiser drives most parameters to their bounds, so these are drawn to look like that."""
     for _ in range(20):
-        render = draw_render(x, draws, lambda: draws.randn(*x.shape))
+        render = draw_render(x, rng, lambda: rng.randn(*x.shape))
         if not render.resembles & withheld:
             break
     else:
         return "clean", x
 
-    parameters = (draws.randn(len(x), *render.shape) * draws.log_uniform(0.7, 4)).clamp(-1, 1)
-    strength = (0.2 + 0.8 * draws.rand(len(x), 1, 1, 1)) ** 1.5
+    parameters = (rng.randn(len(x), *render.shape) * rng.log_uniform(0.7, 4)).clamp(-1, 1)
+    strength = (0.2 + 0.8 * rng.rand(len(x), 1, 1, 1)) ** 1.5
 
     family = family_of(render.resembles).replace("sparse", "patch")
     return (family if family in KINDS else "pixels"), to_8_bit(render(x, parameters, strength))

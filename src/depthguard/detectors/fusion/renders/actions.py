@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from depthguard.detectors.fusion.renders.draws import Draws
 from depthguard.detectors.fusion.renders.fields import Field, coordinates
 from depthguard.numerics.filters import gaussian_blur
+from depthguard.numerics.rng import Rng
 
 _MOST = 20 / 255  # the largest change to every pixel at once
 
@@ -22,22 +22,22 @@ class Action:
     resembles: frozenset[str] | None = None
 
 
-def add(x: Tensor, field: Field, draws: Draws) -> Action:
-    planes, coloured = _colours(x, draws)
+def add(x: Tensor, field: Field, rng: Rng) -> Action:
+    planes, coloured = _colours(x, rng)
 
     return Action(planes, lambda images, values: images + _MOST * coloured(values))
 
 
-def multiply(x: Tensor, field: Field, draws: Draws) -> Action:
+def multiply(x: Tensor, field: Field, rng: Rng) -> Action:
     """Light and shade."""
-    planes, coloured = _colours(x, draws)
+    planes, coloured = _colours(x, rng)
 
     return Action(planes, lambda images, values: images * (2 * _MOST * coloured(values)).exp())
 
 
-def gamma(x: Tensor, field: Field, draws: Draws) -> Action:
+def gamma(x: Tensor, field: Field, rng: Rng) -> Action:
     """Moves the middle tones, and leaves black and white."""
-    planes, coloured = _colours(x, draws)
+    planes, coloured = _colours(x, rng)
 
     def apply(images: Tensor, values: Tensor) -> Tensor:
         return images + 5 * _MOST * images * (1 - images) * coloured(values)
@@ -45,12 +45,12 @@ def gamma(x: Tensor, field: Field, draws: Draws) -> Action:
     return Action(planes, apply)
 
 
-def displace(x: Tensor, field: Field, draws: Draws) -> Action:
+def displace(x: Tensor, field: Field, rng: Rng) -> Action:
     """Moves each pixel. A smoother field can move them further."""
     height, width = x.shape[2:]
     reach = 0.5 + 0.15 * field.grain
     rows, columns = coordinates(x)
-    mode = draws.weighted({"bilinear": 3, "bicubic": 1})
+    mode = rng.weighted({"bilinear": 3, "bicubic": 1})
 
     def apply(images: Tensor, values: Tensor) -> Tensor:
         across = (2 * (columns + reach * values[:, 0]) + 1) / width - 1
@@ -61,7 +61,7 @@ def displace(x: Tensor, field: Field, draws: Draws) -> Action:
     return Action(2, apply, frozenset({"flow", "spatial"}))
 
 
-def recolour(x: Tensor, field: Field, draws: Draws) -> Action:
+def recolour(x: Tensor, field: Field, rng: Rng) -> Action:
     """Changes saturation and hue."""
 
     def apply(images: Tensor, values: Tensor) -> Tensor:
@@ -72,10 +72,10 @@ def recolour(x: Tensor, field: Field, draws: Draws) -> Action:
     return Action(2, apply, field.resembles | {"colour"})
 
 
-def focus(x: Tensor, field: Field, draws: Draws) -> Action:
+def focus(x: Tensor, field: Field, rng: Rng) -> Action:
     """Blurs in some places and sharpens in others."""
-    planes, coloured = _colours(x, draws)
-    sigma = draws.log_uniform(0.6, 2)
+    planes, coloured = _colours(x, rng)
+    sigma = rng.log_uniform(0.6, 2)
 
     def apply(images: Tensor, values: Tensor) -> Tensor:
         return images + coloured(values) * (images - gaussian_blur(images, sigma))
@@ -83,10 +83,10 @@ def focus(x: Tensor, field: Field, draws: Draws) -> Action:
     return Action(planes, apply)
 
 
-def convolve(x: Tensor, field: Field, draws: Draws) -> Action:
+def convolve(x: Tensor, field: Field, rng: Rng) -> Action:
     """Mixes each pixel with its eight neighbours, by a kernel for each channel or one for all."""
     height, width = x.shape[2:]
-    channels = draws.choice([1, x.shape[1]])
+    channels = rng.choice([1, x.shape[1]])
     offsets = [(down, across) for down in range(3) for across in range(3) if (down, across) != (1, 1)]
 
     def apply(images: Tensor, values: Tensor) -> Tensor:
@@ -100,10 +100,10 @@ def convolve(x: Tensor, field: Field, draws: Draws) -> Action:
     return Action(8 * channels, apply, field.resembles | {"flow"})
 
 
-def _colours(x: Tensor, draws: Draws) -> tuple[int, Callable[[Tensor], Tensor]]:
+def _colours(x: Tensor, rng: Rng) -> tuple[int, Callable[[Tensor], Tensor]]:
     """How many planes to take, and how they map to the image's channels."""
     channels = x.shape[1]
-    kind = draws.weighted({"each": 6, "grey": 2, "chroma": 1, "one": 1}) if channels > 1 else "each"
+    kind = rng.weighted({"each": 6, "grey": 2, "chroma": 1, "one": 1}) if channels > 1 else "each"
 
     if kind == "each":
         return channels, lambda values: values
@@ -112,7 +112,7 @@ def _colours(x: Tensor, draws: Draws) -> tuple[int, Callable[[Tensor], Tensor]]:
     if kind == "chroma":
         return channels, lambda values: values - values.mean(1, keepdim=True)
 
-    colour = draws.randn(channels, 1, 1)
+    colour = rng.randn(channels, 1, 1)
     colour = colour / colour.abs().max()
     return 1, lambda values: values * colour
 

@@ -9,18 +9,18 @@ from torch import Tensor
 
 from depthguard.detectors.fusion.renders import actions, fields, regions
 from depthguard.detectors.fusion.renders.actions import Action
-from depthguard.detectors.fusion.renders.draws import Draws
 from depthguard.detectors.fusion.renders.fields import Field
 from depthguard.detectors.fusion.renders.regions import Region
 from depthguard.numerics.norms import to_8_bit
+from depthguard.numerics.rng import Rng
 
 _SMALL_REGIONS = (regions.spots, regions.frame, regions.lines, regions.scatter, regions.sensitive)
-_FINE_FIELDS: dict[Callable[[Tensor, Draws], Field], float] = {fields.pixels: 5, fields.grid: 1}
+_FINE_FIELDS: dict[Callable[[Tensor, Rng], Field], float] = {fields.pixels: 5, fields.grid: 1}
 _MOST_BOOST = 13  # enough to take a pixel from black to white
 
 # The fields of honest edits.
 _GRAINS = (fields.pixels, fields.band, fields.cosines, fields.stripes)
-_SHADINGS: tuple[Callable[[Tensor, Draws], Field], ...] = (
+_SHADINGS: tuple[Callable[[Tensor, Rng], Field], ...] = (
     fields.constant,
     partial(fields.grid, finest=3),
     partial(fields.tones, finest=3),
@@ -57,36 +57,36 @@ class Render:
         return torch.lerp(x, changed, self.region.mask).clamp(0, 1)
 
 
-def draw_render(x: Tensor, draws: Draws, gradient: Callable[[], Tensor]) -> Render:
+def draw_render(x: Tensor, rng: Rng, gradient: Callable[[], Tensor]) -> Render:
     """``gradient`` gives the model's gradient at ``x``, and is called only if a region needs it."""
-    place = draws.weighted(regions.REGIONS)
-    region = place(gradient() if place is regions.sensitive else x, draws)
+    place = rng.weighted(regions.REGIONS)
+    region = place(gradient() if place is regions.sensitive else x, rng)
 
     if place in _SMALL_REGIONS:
         # Only a fine field has room to vary inside a small region.
-        field = draws.weighted(_FINE_FIELDS)(x, draws)
-        action = actions.add(x, field, draws)
+        field = rng.weighted(_FINE_FIELDS)(x, rng)
+        action = actions.add(x, field, rng)
     else:
-        field = draws.weighted(fields.FIELDS)(x, draws)
-        action = draws.weighted(actions.ACTIONS)(x, field, draws)
+        field = rng.weighted(fields.FIELDS)(x, rng)
+        action = rng.weighted(actions.ACTIONS)(x, field, rng)
 
     share = float(region.mask.mean()) + 1e-6
     boost = 1.5 * share**-0.7 if place in _SMALL_REGIONS else share**-0.4
     return Render(field, action, region, min(boost, _MOST_BOOST))
 
 
-def noise_render(x: Tensor, draws: Draws) -> Render:
+def noise_render(x: Tensor, rng: Rng) -> Render:
     """A value added to every pixel."""
-    field = fields.pixels(x, draws)
+    field = fields.pixels(x, rng)
 
-    return Render(field, actions.add(x, field, draws), regions.whole(x, draws))
+    return Render(field, actions.add(x, field, rng), regions.whole(x, rng))
 
 
-def curve_render(x: Tensor, draws: Draws) -> Render:
+def curve_render(x: Tensor, rng: Rng) -> Render:
     """Tone curves over the whole image."""
-    field = fields.tones(x, draws)
+    field = fields.tones(x, rng)
 
-    return Render(field, actions.add(x, field, draws), regions.whole(x, draws))
+    return Render(field, actions.add(x, field, rng), regions.whole(x, rng))
 
 
 def family_of(resembles: frozenset[str]) -> str:
@@ -96,28 +96,28 @@ def family_of(resembles: frozenset[str]) -> str:
     return next((family for family in telling if family in resembles), min(resembles))
 
 
-def honest_render(x: Tensor, draws: Draws) -> Tensor:
+def honest_render(x: Tensor, rng: Rng) -> Tensor:
     """``x`` after a render that was left random, of a kind and strength that an editor or a camera gives."""
-    kind = draws.weighted({"overall": 5, "grain": 1.5, "overlay": 2})
+    kind = rng.weighted({"overall": 5, "grain": 1.5, "overlay": 2})
 
     if kind == "overlay":
-        region = draws.choice([regions.spots, regions.frame, regions.lines])(x, draws)
-        grey = draws.rand(len(x), 1, 1, 1).mul(2).sub(0.5).clamp(0, 1)
-        colour = grey if draws.chance(0.6) else draws.rand(*x.shape[:2], 1, 1)
-        opacity = min(draws.uniform(0.3, 2), 1)
+        region = rng.choice([regions.spots, regions.frame, regions.lines])(x, rng)
+        grey = rng.rand(len(x), 1, 1, 1).mul(2).sub(0.5).clamp(0, 1)
+        colour = grey if rng.chance(0.6) else rng.rand(*x.shape[:2], 1, 1)
+        opacity = min(rng.uniform(0.3, 2), 1)
         return to_8_bit(torch.lerp(x, colour, opacity * region.mask))
 
     if kind == "grain":
-        field = draws.choice(_GRAINS)(x, draws)
-        action = draws.choice([actions.add, actions.multiply])(x, field, draws)
-        strength = draws.log_uniform(0.05, 0.3)
+        field = rng.choice(_GRAINS)(x, rng)
+        action = rng.choice([actions.add, actions.multiply])(x, field, rng)
+        strength = rng.log_uniform(0.05, 0.3)
     else:
-        field = draws.choice(_SHADINGS)(x, draws)
-        action = draws.choice(list(actions.ACTIONS))(x, field, draws)
-        strength = draws.uniform(0.3, 1.2)
+        field = rng.choice(_SHADINGS)(x, rng)
+        action = rng.choice(list(actions.ACTIONS))(x, field, rng)
+        strength = rng.uniform(0.3, 1.2)
         if action.resembles and "flow" in action.resembles:
             strength /= 1 + 0.1 * field.grain  # a smooth field may move pixels far, and an editor does not
 
-    render = Render(field, action, regions.whole(x, draws))
-    parameters = 2 * draws.rand(len(x), *render.shape) - 1
+    render = Render(field, action, regions.whole(x, rng))
+    parameters = 2 * rng.rand(len(x), *render.shape) - 1
     return to_8_bit(render(x, parameters, x.new_full((len(x), 1, 1, 1), strength)))

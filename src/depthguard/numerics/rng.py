@@ -1,4 +1,4 @@
-"""The random choices that make up a render."""
+"""A random number generator for plain choices and for tensors, which leaves the global ones alone."""
 
 import math
 import random
@@ -8,18 +8,17 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from depthguard.numerics.noise import derive_key, generator
+from depthguard.numerics.noise import derive_key
 
 T = TypeVar("T")
 
 
-class Draws(random.Random):
-    """A private stream of choices and tensors, fixed by ``key``."""
+class Rng(random.Random):
+    """The same ``key`` gives the same choices. Tensors are drawn on the device, and differ with it."""
 
-    def __init__(self, key: tuple[object, ...], device: torch.device) -> None:
+    def __init__(self, key: tuple[object, ...], device: torch.device | str = "cpu") -> None:
         super().__init__(derive_key(*key))
-        self._tensors = generator(*key)
-        self._device = device
+        self._tensors = torch.Generator(device).manual_seed(derive_key(*key))
 
     def chance(self, probability: float) -> bool:
         return self.random() < probability
@@ -35,7 +34,7 @@ class Draws(random.Random):
         return max(round(self.log_uniform(low, max(high, low))), 1)
 
     def rand(self, *shape: int) -> Tensor:
-        return torch.rand(shape, generator=self._tensors).to(self._device)
+        return torch.rand(shape, generator=self._tensors, device=self._tensors.device)
 
     def randn(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._tensors).to(self._device)
+        return torch.randn(shape, generator=self._tensors, device=self._tensors.device)
