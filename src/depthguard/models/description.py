@@ -1,30 +1,27 @@
-"""What a user says of a model: where it comes from, how it is fed, and how it is read.
+"""What a user says of a model: where it comes from, and its options.
 
-One description serves the model, its witness and its stand-in, in Python and on the command line. What it
-leaves out comes from the model's source, or from a guard that remembers the model.
+One description serves the model, its witness and its stand-in, in Python and on the command line.
 """
 
-import copy
-import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 
 from depthguard.errors import DepthguardError, warn
-from depthguard.models.classifier import Classifier, checked_stand_in
-from depthguard.models.hf_models import turns_to_bgr
+from depthguard.models.classifier import Classifier, require_classifier
 from depthguard.models.locations import kind_of
+from depthguard.models.options import ModelOptions, resolve_options
 from depthguard.models.outputs import Outputs
 from depthguard.models.picture_functions import PictureFunction
 from depthguard.models.preprocessing import Preprocessing
 from depthguard.models.resizing import Interpolation, Mode
-from depthguard.models.runtime import Runtime
 from depthguard.models.sources import build
+from depthguard.models.stand_ins import with_stand_in
 
 Role = Literal["model", "witness", "stand-in"]
 Device = str | torch.device
@@ -32,40 +29,23 @@ Device = str | torch.device
 
 @dataclass(frozen=True)
 class Description:
-    """The arguments of ``load_classifier``. None says nothing."""
-
     source: str | None = None
     weights: str | os.PathLike[str] | None = None
-    mean: Any = None
-    std: Any = None
-    size: int | tuple[int, int] | None = None
-    resize: str | None = None
-    interpolation: str | None = None
-    preprocess: PictureFunction | None = None
-    bits: int | None = None
-    bgr: bool = False
-    output: int | str | None = None
-    probabilities: bool | None = None
-    classes: Sequence[str] | None = None
+    options: ModelOptions = field(default_factory=ModelOptions)
 
     def load(self, role: Role, device: Device) -> Classifier:
         if self.source is None:
             raise DepthguardError(f"no {role} was named: give --{role}, such as --{role} net.py:build")
 
         with errors_of(role):
-            trusts_logits = Outputs.given(self.output, self.probabilities).probabilities is False
-            classifier = self.applied_to(
-                build(self.source, self.weights, device, trusts_logits=trusts_logits)
-            )
+            trusts_logits = self.options.probabilities is not None and not self.options.probabilities
+            built = build(self.source, self.weights, device, trusts_logits=trusts_logits)
+            classifier = self.applied_to(built, built.preprocessing, built.outputs)
 
         # The others take the model's normalisation if they have none.
         preprocessing = classifier.preprocessing
-        if (
-            role == "model"
-            and kind_of(self.source) == "zoo"
-            and preprocessing.channels == 3
-            and not preprocessing.mean
-        ):
+        is_plain_colour = preprocessing.channels == 3 and not preprocessing.mean
+        if role == "model" and kind_of(self.source) == "zoo" and is_plain_colour:
             warn(
                 f"{self.source} was given no normalisation, and most weights for it need one: "
                 "give --mean and --std as in its training, or --mean 0 --std 1 if it had none"
@@ -73,32 +53,11 @@ class Description:
 
         return classifier
 
-    def applied_to(self, classifier: Classifier) -> Classifier:
-        """A wrapper around the same model, with whatever this says in the place of what it had."""
-        described = copy.copy(classifier)
-        described.preprocessing = classifier.preprocessing.overridden(
-            self.mean,
-            self.std,
-            self.size,
-            resize=self.resize,
-            interpolation=self.interpolation,
-            preprocess=self.preprocess,
-            bits=self.bits,
-            bgr=self.bgr and not turns_to_bgr(classifier.model),
-        )
-        if isinstance(classifier.model, Runtime):
-            described.preprocessing = _as_declared(described.preprocessing, classifier.model)
+    def applied_to(self, built: Classifier, preprocessing: Preprocessing, outputs: Outputs) -> Classifier:
+        """The model, with the options in the place of what its source or a guard knows."""
+        preprocessing, outputs = resolve_options(built.backend, preprocessing, outputs, self.options)
 
-        had = classifier.outputs
-        given = classifier.outputs_given(
-            had.name if self.output is None else self.output,
-            had.probabilities if self.probabilities is None else self.probabilities,
-        )
-        described.outputs = replace(given, features=had.features)
-        if self.classes is not None:
-            described.classes = tuple(self.classes)
-
-        return described
+        return built.replace(preprocessing=preprocessing, outputs=outputs)
 
 
 def load_classifier(
@@ -153,22 +112,15 @@ def load_classifier(
         >>> classifier = load_classifier("net.py:build", "net.safetensors", mean=0.5, std=0.25)
         >>> classifier = load_classifier("model.onnx", mean=0.5, std=0.25)
     """
-    description = Description(
-        os.fspath(source),
-        weights,
-        mean,
-        std,
-        size,
-        resize,
-        interpolation,
-        preprocess,
-        bits,
-        bgr,
-        output,
-        probabilities,
-    )
+    if stand_in is not None:
+        require_classifier(stand_in, "stand-in")
 
-    return description.load("model", device).with_stand_in(checked_stand_in(stand_in))
+    options = ModelOptions(
+        mean, std, size, resize, interpolation, preprocess, bits, bgr, output, probabilities
+    )
+    classifier = Description(os.fspath(source), weights, options).load("model", device)
+
+    return with_stand_in(classifier, stand_in)
 
 
 @contextmanager
@@ -184,20 +136,3 @@ def errors_of(role: Role) -> Iterator[None]:
             r"--(weights|mean|std|bgr|output|probabilities|logits)\b", rf"--{role}-\1", str(error)
         )
         raise DepthguardError(f"cannot load the {role}: {reason.replace('--model', f'--{role}')}") from error
-
-
-def _as_declared(given: Preprocessing, model: Runtime) -> Preprocessing:
-    """With what the model's input says of its images."""
-    declared = replace(given, channels=model.channels or given.channels, size=given.size or model.size)
-    if model.values and declared.size and not model.values % math.prod(declared.size):
-        declared = replace(declared, channels=model.values // math.prod(declared.size))
-    if not model.takes_levels:
-        return declared
-
-    if any(given.mean or ()) or any(value != 1 for value in given.std or ()):
-        raise DepthguardError(
-            "the model takes uint8 pixels, which cannot be normalised: "
-            "leave out --mean and --std, or give --mean 0 --std 1"
-        )
-
-    return replace(declared, mean=(0.0,), std=(1.0,))

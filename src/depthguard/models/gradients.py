@@ -1,5 +1,9 @@
 """Gradients with respect to a model's input."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
@@ -15,16 +19,30 @@ def input_gradient(value: Tensor, x: Tensor, *, keep: bool = False, differentiab
 
     ``keep`` retains the graph for another gradient. With ``differentiable``, the result has a graph too.
     """
-    try:
+    with refusing_gradients():
         (gradient,) = torch.autograd.grad(
             value, x, torch.ones_like(value), retain_graph=keep or differentiable, create_graph=differentiable
         )
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        raise no_gradients(first_line(error)) from error
 
     return gradient
+
+
+@contextmanager
+def refusing_gradients(are_wanted: bool = True) -> Iterator[None]:
+    """An error of torch's in this block means that the model gives no gradients, unless memory ran out."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not are_wanted or is_out_of_memory(error):
+            raise
+        raise no_gradients(first_line(error)) from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only a GPU's allocator raises a class of its own. The CPU's, oneDNN and cuDNN say so in words."""
+    words = "can't allocate memory|not enough memory|out of memory|bad_alloc|ALLOC_FAILED|create a primitive$"
+
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(re.search(words, str(error)))
 
 
 def with_gradient_of(value: Tensor, other: Tensor) -> Tensor:

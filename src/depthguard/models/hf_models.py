@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from depthguard.errors import DepthguardError, first_line, import_extra
 from depthguard.models.classifier import Classifier
-from depthguard.models.hub_resizing import HfProcessor
-from depthguard.models.outputs import multi_label
+from depthguard.models.hub_resizing import HfProcessor, to_bgr
+from depthguard.models.outputs import Outputs, multi_label
 from depthguard.models.preprocessing import Preprocessing
 
 # Plain attention has second derivatives, and keeps a config from naming a kernel to download.
@@ -49,12 +49,11 @@ def load_hf(name: str, *, trusts_logits: bool = False) -> Classifier:
         ) from error
 
     if resize.gives_bgr:
-        model.register_forward_pre_hook(_to_bgr)
+        model.register_forward_pre_hook(to_bgr)
 
-    classifier = Classifier(model.float(), classes=_class_names(model.config))
-    classifier.preprocessing = preprocessing
+    outputs = Outputs(features=True) if is_backbone else Outputs(classes=_class_names(model.config))
 
-    return classifier.as_backbone() if is_backbone else classifier
+    return Classifier(model.float()).replace(preprocessing=preprocessing, outputs=outputs)
 
 
 def _published(name: str, transformers: Any, trusts_logits: bool) -> tuple[Any, Any, bool]:
@@ -128,11 +127,6 @@ def _require_trained(name: str, missing_keys: Iterable[str]) -> None:
         )
 
 
-def turns_to_bgr(model: nn.Module) -> bool:
-    """Whether ``load_hf`` has already made this model reverse its channels."""
-    return _to_bgr in model._forward_pre_hooks.values()
-
-
 @contextmanager
 def _loading(name: str, transformers: Any) -> Iterator[None]:
     """Quietly, and with the library's errors as one line."""
@@ -164,12 +158,12 @@ def _refuse_other_tasks(name: str, settings: Mapping[str, Any]) -> None:
         )
 
 
-def _class_names(config: Any) -> list[str] | None:
+def _class_names(config: Any) -> tuple[str, ...] | None:
     names = [config.id2label.get(index) for index in range(config.num_labels)]
     if len(names) < 2 or None in names or names[0] == "LABEL_0":
         return None
 
-    return names
+    return tuple(names)
 
 
 def _preprocessing(resize: HfProcessor, channels: int) -> Preprocessing:
@@ -181,10 +175,6 @@ def _preprocessing(resize: HfProcessor, channels: int) -> Preprocessing:
     repeats = channels // len(mean)
 
     return Preprocessing(mean * repeats, std * repeats, channels, resize.size, resize)
-
-
-def _to_bgr(_: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (inputs[0].flip(1), *inputs[1:])
 
 
 @contextmanager

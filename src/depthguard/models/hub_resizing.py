@@ -10,10 +10,16 @@ from typing import Any, Self
 
 import numpy as np
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from depthguard.errors import DepthguardError, import_extra
-from depthguard.models.picture_functions import MeasuredFunction, PictureFunction, common_size
+from depthguard.models.picture_functions import (
+    MeasuredFunction,
+    PictureFunction,
+    are_alike,
+    as_levels,
+    common_size,
+)
 from depthguard.models.resizing import Interpolation, Resize, Size, nearest_built_in, resampling
 
 _SIZE_SETTINGS = ("size", "crop_size", "pad_size")
@@ -24,6 +30,7 @@ class Library(Resize):
     settings: dict[str, Any]
     mode: str  # of the pictures that the library is given
     is_edited: bool = field(default=False, compare=False)
+    patterns: list[Tensor] | None = field(default=None, compare=False)  # as it was at the fit, in uint8
 
     def __call__(self, picture: Image.Image, size: Size | None) -> Tensor:
         return self.measured(picture)
@@ -39,6 +46,16 @@ class Library(Resize):
     @property
     def is_chosen(self) -> bool:
         return self.is_edited
+
+    def require_same_pixels(self) -> None:
+        if not are_alike(pixels := as_levels(self.measured.on_patterns(self.mode)), self.patterns or pixels):
+            raise DepthguardError(
+                f"the resize '{self}' makes other pixels here than at the fit, as when torchvision is "
+                "installed on one side only: install the same libraries, or fit a new guard with fit --like"
+            )
+
+    def remembering_pixels(self) -> Self:
+        return replace(self, patterns=as_levels(self.measured.on_patterns(self.mode)))
 
     @property
     @abstractmethod
@@ -139,3 +156,12 @@ class TimmTransform(Library):
         settings = self.settings | {"input_size": tuple(self.settings["input_size"])}
 
         return timm.data.create_transform(**settings, normalize=False)
+
+
+def to_bgr(_: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A hook for a model whose processor ``gives_bgr``."""
+    return (inputs[0].flip(1), *inputs[1:])
+
+
+def turns_to_bgr(model: nn.Module) -> bool:
+    return to_bgr in model._forward_pre_hooks.values()

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path, PureWindowsPath
 
-from depthguard.models.classifier import Source
+from depthguard.models.backend import Source
 
 _LEVELS_UP = 2  # from the guard's folder
 _HUBS = ("zoo", "timm", "hf")

@@ -4,10 +4,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from numbers import Integral
-from typing import Any, Self
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,21 +28,7 @@ class Outputs:
     name: str | None = None  # a position, key or attribute; dots lead into nested ones
     probabilities: bool | None = None
     features: bool = False  # the model is a backbone, and has no logits
-
-    @classmethod
-    def given(cls, output: Any, probabilities: Any) -> Self:
-        """From a user's arguments, checked."""
-        is_position = isinstance(output, Integral) and not isinstance(output, bool) and int(output) >= 0
-        is_key = isinstance(output, str) and output != ""
-        if not (output is None or is_position or is_key):
-            raise DepthguardError(f"output={output!r}: give a position from 0 up, or a key")
-        if not isinstance(probabilities, bool | np.bool_ | None):
-            raise DepthguardError(f"probabilities={probabilities!r}: give True or False")
-
-        return cls(
-            name=None if output is None else str(output),
-            probabilities=None if probabilities is None else bool(probabilities),
-        )
+    classes: tuple[str, ...] | None = None  # their names
 
 
 def find_candidates(

@@ -6,7 +6,7 @@ and is applied again inside each call of the model.
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
@@ -26,6 +26,7 @@ Channels = tuple[float, ...]
 MOST_ASPECT = 200
 
 _PATTERN_SIZES = ((301, 450), (643, 480), (96, 96))
+_COLOURS = ("black", "white", "red", "lime", "blue", "cyan", "magenta", "yellow")
 _SLACK = 0.3  # a bicubic or Lanczos filter on floats overshoots black and white by less than this
 _ROUNDING = 1e-5  # what undoing a normalisation leaves of an 8-bit value
 _SAME_LEVELS = 2  # builds of one library differ by this much
@@ -34,30 +35,50 @@ _FORMS = "return a PIL picture, a uint8 H×W×C array, or a float C×H×W tensor
 _one_at_a_time = threading.RLock()
 
 
+class FunctionFailed(DepthguardError):
+    """The message holds what the function raised, which is not for a sender."""
+
+
 @dataclass(frozen=True)
 class MeasuredFunction:
-    """A function, and what it makes of black and of white in each channel."""
+    """A function, and the range of what it gives in each channel. All of this is in the order RGB."""
 
     function: PictureFunction
     black: Tensor
     gain: Tensor  # white less black
+    gives_bgr: bool = False
+    slack: float = _SLACK  # by which a picture may overshoot that range, and be clipped
 
     @classmethod
-    def of(cls, function: PictureFunction, mode: str = "RGB") -> Self:
-        black = _centre(_output(function, Image.new(mode, _PATTERN_SIZES[0][::-1], "black")))
-        white = _centre(_output(function, Image.new(mode, _PATTERN_SIZES[0][::-1], "white")))
+    def of(cls, function: PictureFunction, mode: str = "RGB", *, by_colours: bool = False) -> Self:
+        """From a black and a white picture, or from all the pure colours that the function takes."""
+        flats = {}
+        for colour in _COLOURS if by_colours else _COLOURS[:2]:
+            try:
+                flats[colour] = _centre(_output(function, Image.new(mode, _PATTERN_SIZES[0][::-1], colour)))
+            except FunctionFailed:
+                if not by_colours or (colour == _COLOURS[-1] and not flats):
+                    raise
 
-        both = torch.cat([black, white])
-        if ((both >= -_ROUNDING) & (both <= 1 + _ROUNDING)).all():
-            return cls(function, torch.zeros(1, 1, 1), torch.ones(1, 1, 1))
+        gives_bgr = "red" in flats and "blue" in flats and _is_reversed(flats["red"], flats["blue"])
+        values = torch.stack(list(flats.values()))
+        values = values.flip(1) if gives_bgr else values
+
+        if ((values >= -_ROUNDING) & (values <= 1 + _ROUNDING)).all():
+            return cls(function, torch.zeros(1, 1, 1), torch.ones(1, 1, 1), gives_bgr)
+
+        black, white = values.aminmax(dim=0) if by_colours else values
         if not (white > black).all():
             raise DepthguardError(
                 "it does not scale every picture alike: move its normalisation into the model"
             )
 
+        # If it depends on the picture's content, what lies beyond the range is no mere overshoot.
+        is_plain = "black" in flats and torch.equal(values[0], black)
         if (black == black[0]).all() and (white == white[0]).all():
-            return cls(function, black[:1], white[:1] - black[:1])
-        return cls(function, black, white - black)
+            black, white = black[:1], white[:1]
+
+        return cls(function, black, white - black, gives_bgr, _SLACK if is_plain else 1 / 255)
 
     @property
     def normalisation(self) -> tuple[Channels, Channels] | None:
@@ -74,8 +95,14 @@ class MeasuredFunction:
                 "the other at most, so crop it"
             )
 
-        pixels = (_output(self.function, picture) - self.black) / self.gain
-        if not ((pixels > -_SLACK) & (pixels < 1 + _SLACK)).all():
+        output = _output(self.function, picture)
+        if len(self.black) not in (1, len(output)):
+            raise DepthguardError(
+                f"the preprocessing gives it {len(output)} channel(s), and others {len(self.black)}"
+            )
+
+        pixels = ((output.flip(0) if self.gives_bgr else output) - self.black) / self.gain
+        if not ((pixels > -self.slack) & (pixels < 1 + self.slack)).all():
             raise DepthguardError(
                 "the preprocessing gives values beyond those of black and white: make it return pixels in "
                 "[0, 1], and give --mean and --std or normalise in the model"
@@ -95,6 +122,7 @@ class OwnFunction(Resize):
 
     name: str
     patterns: list[Tensor]  # uint8
+    by_colours: bool = True  # how it is measured. Guards of earlier releases took no note of BGR
     measured: MeasuredFunction | None = field(default=None, repr=False, compare=False)
 
     @classmethod
@@ -105,18 +133,18 @@ class OwnFunction(Resize):
         name = getattr(function, "__name__", type(function).__name__)
         try:
             with torch.random.fork_rng(devices=[]):
-                measured = MeasuredFunction.of(partial(_call_safely, function))
-                patterns, *repeats = (_levels(measured.on_patterns()) for _ in range(8))
+                measured = MeasuredFunction.of(partial(_call_safely, function), by_colours=True)
+                patterns, *repeats = (as_levels(measured.on_patterns()) for _ in range(8))
         except DepthguardError as error:
             raise DepthguardError(f"cannot use {name} as the preprocessing: {error}") from error
 
-        if not all(_are_alike(patterns, repeat) for repeat in repeats):
+        if not all(are_alike(patterns, repeat) for repeat in repeats):
             raise DepthguardError(
                 f"cannot use {name} as the preprocessing: it gives other pixels each time; give the one that "
                 "the service uses, without random augmentation"
             )
 
-        return cls(name, patterns, measured)
+        return cls(name, patterns, True, measured)
 
     def __call__(self, picture: Image.Image, size: Size | None) -> Tensor:
         assert self.measured is not None  # a guard is not opened without it
@@ -134,7 +162,25 @@ class OwnFunction(Resize):
         return common_size(self.patterns)
 
     def agrees_with(self, other: Resize) -> bool:
-        return isinstance(other, OwnFunction) and _are_alike(self.patterns, other.patterns)
+        return isinstance(other, OwnFunction) and are_alike(self.patterns, other.patterns)
+
+    def require_same_pixels(self) -> None:
+        assert self.measured is not None
+        if not are_alike(self.patterns, as_levels(self.measured.on_patterns())):
+            raise DepthguardError(
+                f"{self} makes other pixels than at the fit: restore it, or fit a new guard"
+            )
+
+    def measured_as(self, stored: "OwnFunction") -> "OwnFunction":
+        """The same function, measured in the way of a stored guard."""
+        assert self.measured is not None
+        if self.by_colours == stored.by_colours:
+            return self
+
+        measured = MeasuredFunction.of(self.measured.function, by_colours=stored.by_colours)
+        return replace(
+            self, patterns=as_levels(measured.on_patterns()), by_colours=stored.by_colours, measured=measured
+        )
 
     def picture_mode(self, usual: str) -> str:
         """A function that turns colour into the model's channels gets colour."""
@@ -143,8 +189,10 @@ class OwnFunction(Resize):
 
 def _call_safely(function: PictureFunction, picture: Image.Image) -> Any:
     """It may change its picture, and may not expect the threads on which files are read."""
+    is_fresh = bool(getattr(picture, "tile", None))  # opened for it, and not yet decoded
+
     with _one_at_a_time:
-        return function(picture.copy())
+        return function(picture if is_fresh else picture.copy())
 
 
 def common_size(images: list[Tensor]) -> Size | None:
@@ -174,7 +222,7 @@ def _output(function: PictureFunction, picture: Image.Image) -> Tensor:
         raise
     except Exception as error:
         reason = f"{type(error).__name__} ({first_line(error)[:120]})"
-        raise DepthguardError(f"the preprocessing raised {reason} on a PIL picture") from error
+        raise FunctionFailed(f"the preprocessing raised {reason} on a PIL picture") from error
 
     if isinstance(returned, Image.Image) and returned.mode in ("L", "LA", "RGB", "RGBA"):
         return as_pixels(returned)
@@ -206,15 +254,19 @@ def _as_planes(values: np.ndarray) -> np.ndarray:
     return image.astype(np.float32, order="C")
 
 
+def _is_reversed(red: Tensor, blue: Tensor) -> bool:
+    return len(red) == 3 and bool(red[2] > blue[2] and blue[0] > red[0])
+
+
 def _centre(image: Tensor) -> Tensor:
     return image[:, image.shape[1] // 2, image.shape[2] // 2].view(-1, 1, 1)
 
 
-def _levels(images: list[Tensor]) -> list[Tensor]:
+def as_levels(images: list[Tensor]) -> list[Tensor]:
     return [image.mul(255).round().to(torch.uint8) for image in images]
 
 
-def _are_alike(ours: list[Tensor], theirs: list[Tensor]) -> bool:
+def are_alike(ours: list[Tensor], theirs: list[Tensor]) -> bool:
     if [image.shape for image in ours] != [image.shape for image in theirs]:
         return False
 

@@ -4,12 +4,11 @@ Channels and size are settled as an image is read, and give the pixels in [0, 1]
 work on. Normalisation comes last, inside each call of the model.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from numbers import Integral
-from typing import Any, Self, get_args
+from typing import Self
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -17,10 +16,7 @@ from torch import Tensor
 from depthguard.errors import DepthguardError
 from depthguard.models.picture_functions import OwnFunction, pattern_picture
 from depthguard.models.resizing import (
-    BuiltIn,
     CentralWindow,
-    Interpolation,
-    Mode,
     Resize,
     Size,
     as_picture,
@@ -90,54 +86,29 @@ class Preprocessing:
         pixels = self._resized(pattern_picture(_ANY_SIZE, self.file_mode))
         return torch.equal(to_8_bit(pixels), pixels)
 
-    def for_shape(self, shape: Shape) -> Self:
-        return replace(self, channels=shape[0], size=shape[1:])
+    def for_shape(self, shape: Sequence[int]) -> Self:
+        channels, height, width = shape
+        return replace(self, channels=channels, size=(height, width))
 
-    def overridden(
-        self,
-        mean: Any = None,
-        std: Any = None,
-        size: Any = None,
-        *,
-        resize: Any = None,
-        interpolation: Any = None,
-        preprocess: Any = None,
-        bits: Any = None,
-        bgr: Any = False,
-    ) -> Self:
-        """With whichever of these the user gave, checked."""
-        if (mean is None) != (std is None):
-            raise DepthguardError("only one of mean and std was given: give both, or neither")
-        if preprocess is not None and (resize is not None or interpolation is not None):
-            raise DepthguardError(
-                "--preprocess does all the resizing: leave out --resize and --interpolation"
-            )
-
-        result = self
-        if mean is not None:
-            result = replace(result, mean=channel_values(mean, "mean"), std=channel_values(std, "std"))
-        if size is not None:
-            result = replace(result, size=_height_and_width(size))
-        if bits is not None:
-            result = replace(result, bits=_depth(bits))
-        if _switch(bgr, "bgr"):
-            result = replace(result, bgr=True)
-
-        if preprocess is not None:
-            return result._with_function(OwnFunction.of(preprocess), mean is not None, size is not None)
-
-        chosen = _chosen_resize(self.resize, resize, interpolation)
-        if chosen is not None and size is not None:
-            chosen = chosen.at_size(_height_and_width(size))
-
-        return replace(result, resize=chosen)
+    def normalised_like(self, model: "Preprocessing") -> Self:
+        """For a witness or a stand-in, which takes the model's normalisation if it has none."""
+        return replace(self, mean=model.mean, std=model.std) if self.mean is None else self
 
     def fit_picture(self, picture: Image.Image) -> Tensor:
         """An 8-bit picture as C×H×W floats. Transparency is dropped, as by ``convert("RGB")``."""
         if self.channels not in _PILLOW_MODES:
             raise DepthguardError(f"the model takes {self.channels} channels, so give it arrays")
 
-        pixels = self._resized(picture)
+        return self._checked(self._resized(picture))
+
+    def fit_as_opened(self, picture: Image.Image) -> Tensor | None:
+        """What the user's function makes of a picture that nothing has converted, if it can take that."""
+        try:
+            return self._checked(self.resize(picture, self.size)) if self.resize else None
+        except DepthguardError:
+            return None
+
+    def _checked(self, pixels: Tensor) -> Tensor:
         channels, height, width = pixels.shape
         if self.channels not in (None, channels):
             raise DepthguardError(
@@ -213,108 +184,6 @@ class Preprocessing:
             picture = picture.convert(mode)
 
         return as_pixels(picture) if self.resize is None else self.resize(picture, self.size)
-
-    def _with_function(self, own: OwnFunction, has_mean: bool, has_size: bool) -> Self:
-        """The function settles the size, and any normalisation. What the user gave must agree."""
-        if has_size and own.size not in (None, self.size):
-            assert own.size is not None
-            raise DepthguardError(f"{own} gives {own.size[0]}×{own.size[1]} pixels: leave out --size")
-
-        # One that gives colour may only be passing on what it gets.
-        channels = self.channels if own.channels == 3 else own.channels
-        result = replace(self, resize=own, size=own.size or self.size, channels=channels)
-
-        assert own.measured is not None
-        if own.measured.normalisation is None:
-            return result
-
-        mean, std = own.measured.normalisation
-        if self.mean and not (same_values(mean, self.mean) and same_values(std, self.std)):
-            fix = (
-                "leave out --mean and --std"
-                if has_mean
-                else "give those as --mean and --std, if they are right"
-            )
-            raise DepthguardError(
-                f"{own} normalises with mean={mean} and std={std}, and the model has mean={self.mean} and "
-                f"std={self.std}: {fix}, or make the function return pixels in [0, 1]"
-            )
-
-        return replace(result, mean=mean, std=std)
-
-
-def same_values(a: tuple[float, ...], b: tuple[float, ...] | None) -> bool:
-    """Of a mean or a std. A single value stands for every channel."""
-    if b is None or (len(a) != len(b) and 1 not in (len(a), len(b))):
-        return False
-
-    return np.allclose(a, b, atol=1e-6)
-
-
-def channel_values(values: Any, name: str) -> tuple[float, ...] | None:
-    """A mean or a standard deviation, however it was given, as one number for each channel."""
-    if values is None:
-        return None
-
-    try:
-        array = np.asarray(values.detach().cpu() if torch.is_tensor(values) else values, float).ravel()
-    except (TypeError, ValueError):
-        array = np.empty(0)
-
-    are_numbers = array.size > 0 and np.isfinite(array).all()
-    if not are_numbers or (name == "std" and (array <= 0).any()):
-        kind = "positive numbers" if name == "std" else "numbers"
-        raise DepthguardError(f"{name}={values!r} is not valid: give {kind}, one for each channel")
-    if name == "mean" and array.max() > 1:
-        raise DepthguardError(f"mean={values!r} is not for pixels in [0, 1]: divide mean and std by 255")
-
-    return tuple(array.tolist())
-
-
-def _height_and_width(size: Any) -> Size:
-    sides = np.asarray(size)
-    if sides.shape not in ((), (2,)) or sides.dtype.kind not in "iu" or sides.min() < 1:
-        raise DepthguardError(f"size={size!r}: give a number of pixels from 1 up, or (height, width)")
-
-    height, width = np.broadcast_to(sides, 2).tolist()
-    return height, width
-
-
-def _chosen_resize(current: Resize | None, mode: Any, interpolation: Any) -> Resize | None:
-    if interpolation is not None:
-        interpolation = _one_of(interpolation, get_args(Interpolation), "interpolation")
-
-    if mode is not None:
-        usual = "bilinear" if current is None else current.interpolation_for_built_in()
-        return BuiltIn(_one_of(mode, get_args(Mode), "resize"), interpolation or usual)
-    if interpolation is None:
-        return current
-    if current is None:
-        raise DepthguardError("--interpolation needs --resize (resize=): give crop, stretch or letterbox")
-
-    return current.with_interpolation(interpolation)
-
-
-def _one_of(value: Any, choices: tuple[str, ...], name: str) -> Any:
-    word = value.strip().lower() if isinstance(value, str) else None
-    if word not in choices:
-        raise DepthguardError(f"{name}={value!r}: give {', '.join(choices[:-1])} or {choices[-1]}")
-
-    return word
-
-
-def _depth(bits: Any) -> int:
-    if not isinstance(bits, Integral) or int(bits) not in DEPTHS:
-        raise DepthguardError(f"bits={bits!r}: give a whole number from {DEPTHS[0]} to {DEPTHS[-1]}")
-
-    return int(bits)
-
-
-def _switch(value: Any, name: str) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise DepthguardError(f"{name}={value!r}: give True or False")
-
-    return bool(value)
 
 
 @lru_cache(32)

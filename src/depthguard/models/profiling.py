@@ -4,18 +4,22 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from depthguard.errors import DepthguardError, first_line
+from depthguard.models.gradients import is_out_of_memory
 from depthguard.models.layers import Layer, trace
-from depthguard.models.outputs import Outputs, check_kind, choose, class_count, find_candidates
+from depthguard.models.outputs import check_kind, choose, class_count, find_candidates
 from depthguard.models.preprocessing import Shape
 from depthguard.models.runtime import Runtime
 from depthguard.numerics.allocator import keep_freed_memory
 from depthguard.numerics.noise import generator
+
+if TYPE_CHECKING:
+    from depthguard.models.classifier import Classifier
 
 # Images in [0, 1] to whatever the model returns. A second argument, if given, is the memory format.
 Forward = Callable[..., Any]
@@ -44,13 +48,18 @@ class Profile:
         return {layer.name: layer.shape for layer in self.layers if layer.has_other_shapes}
 
 
-def measure_profile(
-    model: nn.Module, forward: Forward, shape: Shape, device: torch.device, outputs: Outputs, n_names: int
-) -> Profile:
-    """``n_names`` counts the class names, if there are any."""
+def measure_profile(classifier: "Classifier", shape: Shape) -> Profile:
+    model = classifier.model
+    outputs = classifier.outputs
+    n_names = len(outputs.classes or ())
+
+    def forward(x: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Any:
+        return model(classifier.inputs(x, memory_format))
+
+    classifier.preprocessing.check_normalisation(channels=shape[0])
     keep_freed_memory()
 
-    x = torch.rand(4, *shape, generator=generator("trial")).to(device)
+    x = torch.rand(4, *shape, generator=generator("trial")).to(classifier.device)
     candidates = find_candidates(_first_run(forward, x), len(x), outputs.name, features=outputs.features)
 
     chosen = choose(candidates, n_names, outputs.probabilities)
@@ -69,8 +78,12 @@ def measure_profile(
     if outputs.probabilities and layers and layers[-1].kind in _SQUASHING:
         layers = layers[:-1]  # detectors take the last layer for the logits
 
+    n_classes = class_count(candidates[chosen])
+    if n_names not in (0, n_classes):
+        raise DepthguardError(f"{n_names} class names for {n_classes} outputs: give one for each")
+
     return Profile(
-        n_classes=class_count(candidates[chosen]),
+        n_classes=n_classes,
         layers=layers,
         memory_format=_quickest_format(forward, x),
         batch_size=_batch_size(model, layers, x),
@@ -87,6 +100,8 @@ def _first_run(forward: Forward, x: Tensor) -> Any:
     except DepthguardError:
         raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise DepthguardError(
             f"the model fails on images of shape {'×'.join(map(str, x.shape[1:]))} ({first_line(error)}): "
             "check their channel count and size"

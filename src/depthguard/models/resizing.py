@@ -38,6 +38,13 @@ class Resize(ABC):
     def agrees_with(self, other: "Resize") -> bool:
         return str(self) == str(other)
 
+    def require_same_pixels(self) -> None:  # noqa: B027
+        """For someone else's code: refuse it if it now makes other pixels of the test pictures."""
+
+    def remembering_pixels(self) -> Self:
+        """With what it now makes of those pictures, for a guard to keep."""
+        return self
+
     def picture_mode(self, usual: str) -> str:
         """The Pillow mode that it takes, where ``usual`` has the model's channels."""
         return usual

@@ -1,13 +1,13 @@
 """Models that run outside torch: an ONNX file, a plain function, an endpoint."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from depthguard.errors import DepthguardError
-from depthguard.models.layers import Layer, Tap, tapping
+from depthguard.models.layers import Layer
 
 
 class Runtime(nn.Module):
@@ -48,15 +48,3 @@ class Runtime(nn.Module):
             "the model runs outside torch, so its layers cannot be changed as dropout needs: "
             "use another detector, such as fusion"
         )
-
-
-def run_with_taps(
-    model: nn.Module, inputs: Tensor, taps: Mapping[str, Tap], shapes: Mapping[str, tuple[int, ...]]
-) -> tuple[Any, dict[str, Any]]:
-    """What any model returns, and what each tap makes of its layer. ``shapes`` is as for ``tapping``."""
-    if isinstance(model, Runtime):
-        returned, outputs = model.read(inputs, taps.keys())
-        return returned, {name: taps[name](output) for name, output in outputs.items()}
-
-    with tapping(model, taps, shapes) as tapped:
-        return model(inputs), tapped

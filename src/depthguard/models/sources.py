@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,13 @@ from torch import Tensor, nn
 
 from depthguard import specs
 from depthguard.errors import DepthguardError, first_line
+from depthguard.models.backend import Source, is_function
 from depthguard.models.checkpoints import load_weights, read_checkpoint
-from depthguard.models.classifier import Classifier, Source, is_function
+from depthguard.models.classifier import Classifier, for_shape
 from depthguard.models.hf_models import load_hf
 from depthguard.models.locations import anchored, kind_of
 from depthguard.models.model_files import load_onnx, load_torchscript
 from depthguard.models.named_code import named_in_code
-from depthguard.models.preprocessing import Preprocessing
 from depthguard.models.remote_models import load_remote
 from depthguard.models.timm_models import load_timm
 from depthguard.models.zoo import ZOO
@@ -46,8 +47,8 @@ def build(
             load_weights(classifier.model, state, weights_path)
         _freeze(classifier.model.to(device))
 
-    classifier.source = Source(source, None if weights_path is None else str(weights_path))
-    return classifier
+    built_from = Source(source, None if weights_path is None else str(weights_path))
+    return classifier.replace(backend=replace(classifier.backend, source=built_from))
 
 
 def _from_back_end(source: str, state: Mapping[str, Tensor] | None, trusts_logits: bool) -> Classifier:
@@ -107,10 +108,7 @@ def _from_zoo(name: str, state: Mapping[str, Tensor] | None) -> Classifier:
     if state is None:
         raise DepthguardError(f"zoo:{name} is only an architecture: give its weights with --weights")
 
-    classifier = Classifier(entry.build(state))
-    classifier.preprocessing = Preprocessing().for_shape(entry.shape)
-
-    return classifier
+    return for_shape(Classifier(entry.build(state)), entry.shape)
 
 
 def _call_factory(source: str) -> nn.Module | Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -42,9 +43,9 @@ def load_timm(name: str, state: Mapping[str, Tensor] | None) -> Classifier:
         ) from error
 
     classifier = Classifier(model, classes=names)
-    classifier.preprocessing = preprocessing
+    outputs = replace(classifier.outputs, features=not model.num_classes)
 
-    return classifier if model.num_classes else classifier.as_backbone()
+    return classifier.replace(preprocessing=preprocessing, outputs=outputs)
 
 
 def _classes_in(state: Mapping[str, Tensor], heads: str | Sequence[str] | None) -> int | None:
