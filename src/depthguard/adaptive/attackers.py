@@ -14,12 +14,12 @@ from depthguard.adaptive.defence import Defence
 from depthguard.adaptive.evasions import Evasions
 from depthguard.adaptive.search import search
 from depthguard.adaptive.whitebox import LEVEL
+from depthguard.api.guard import Guard, fitted
 from depthguard.attacks.budgets import round_within
 from depthguard.attacks.diverse import diverse
 from depthguard.attacks.pgd import pgd
 from depthguard.attacks.problem import Problem
 from depthguard.attacks.wrappers import directed
-from depthguard.guard.guard import Guard, fitted
 from depthguard.numerics.noise import Noise
 
 # A copy errs in other places than the real guard, so its owner aims at this quantile of its clean scores.
@@ -93,6 +93,7 @@ def own_guard(guard: Guard) -> Guard:
         witness=fitted(guard).classifier.witness,
         per_class=guard.per_class,
         protect=guard.protect,
+        cutoff=guard.cutoff,
     )
 
 

@@ -34,7 +34,7 @@ Rounds = Sequence[Sequence[Attempt]]
 _FIRST = (Attempt(), Attempt(careful=True), Attempt(start="guide", careful=True))
 _OTHER_CLASSES = (Attempt(rival=1), Attempt(rival=2))
 
-QUICK: Rounds = (_FIRST, _OTHER_CLASSES)
+QUICK: Rounds = (_FIRST, (*_OTHER_CLASSES, Attempt(start="best")))
 THOROUGH: Rounds = (
     _FIRST,
     (

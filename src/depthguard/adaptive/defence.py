@@ -1,4 +1,4 @@
-"""What an adaptive attack is up against: a model, and a score that must stay under a threshold."""
+"""What an adaptive attack is up against: a model, and scores that must stay under their thresholds."""
 
 from dataclasses import dataclass, replace
 
@@ -6,55 +6,82 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from depthguard.api.guard import Guard, fitted
 from depthguard.attacks.direction import merged_logits
 from depthguard.attacks.problem import CLEARANCE, margin
 from depthguard.detectors.base import Detector, Scored
-from depthguard.guard.guard import Guard, fitted
-from depthguard.models.classifier import Classifier, input_gradient
+from depthguard.guard.calibration import Calibration
+from depthguard.models.gradients import input_gradient, with_gradient_of
+from depthguard.models.guarded import GuardedModel
 
 # An attack must pass the threshold by this share of `spread`, so that float rounding cannot undo it.
-_HEADROOM = 2e-3
+HEADROOM = 2e-3
+_DISPUTE_SPREAD = 1.5  # of right answers, on the scale of −log p
+_SHARPNESS = 4.0  # of the smooth maximum over the two verdicts
 
 
 @dataclass(frozen=True)
 class Defence:
     """With no detector, this is the bare model. Its logits and labels have the protected classes merged."""
 
-    classifier: Classifier  # carries any witness, so a score's gradient goes through that too
+    classifier: GuardedModel  # with any witness, so a score's gradient goes through that too
     detector: Detector | None
     thresholds: Tensor  # for each predicted class
     spread: float  # of clean scores, so that one attack suits every detector's units
+    dispute_threshold: float | None = None  # None if only flags count
 
     @classmethod
     def of(cls, guard: Guard, *, fpr: float | None = None, aim: float | None = None) -> "Defence":
         """``fpr`` replaces the guard's. ``aim`` lowers each threshold to that quantile of its scores."""
         parts = fitted(guard)
-        calibration = parts.calibration
+        rate = guard.fpr if fpr is None else fpr
 
-        thresholds = calibration.thresholds(guard.fpr if fpr is None else fpr)
-        if aim is not None:
+        def lowered(calibration: Calibration) -> np.ndarray:
+            thresholds = calibration.thresholds(rate)
+            if aim is None:
+                return thresholds
+
             aims = [np.quantile(calibration.group(label).scores, aim) for label in range(len(thresholds))]
-            thresholds = np.minimum(thresholds, aims)
+            return np.minimum(thresholds, aims)
 
-        low, high = np.quantile(calibration.scores.astype(float), [0.05, 0.95])
+        low, high = np.quantile(parts.calibration.scores.astype(float), [0.05, 0.95])
         spread = float(high - low) / 2 or 1.0
 
-        on_device = torch.tensor(thresholds, dtype=torch.float32, device=parts.classifier.device)
-        return cls(parts.classifier, parts.scorer, on_device, spread)
+        thresholds = torch.tensor(
+            lowered(parts.calibration), dtype=torch.float32, device=parts.classifier.device
+        )
+        disputes = parts.disputes_at(rate)
+
+        return cls(
+            parts.classifier,
+            parts.scorer,
+            thresholds,
+            spread,
+            float(lowered(disputes)[0]) if disputes else None,
+        )
 
     @property
     def bare(self) -> "Defence":
         return replace(self, detector=None)
 
     @property
-    def first_stage(self) -> "Defence | None":
-        """Of a detector that works in stages. What passes this is never shown to the later ones."""
-        stage = self.detector.first_stage() if self.detector else None
-        if stage is None:
-            return None
+    def parts(self) -> list["Defence"]:
+        """Simpler defences, whose evasions are good places to start from."""
+        if self.detector is None:
+            return []
 
-        detector, cut = stage
-        return replace(self, detector=detector, thresholds=self.thresholds.clamp_max(cut))
+        parts = []
+        # What passes a first stage is never shown to the later ones.
+        if stage := self.detector.first_stage():
+            thresholds = self.thresholds.clamp_max(stage[1])
+            parts.append(replace(self, detector=stage[0], thresholds=thresholds, dispute_threshold=None))
+
+        # The hardest test, without the signals whose steep gradients would drown its own.
+        if self.dispute_threshold is not None and (test := self.detector.hardest_dispute()):
+            thresholds = torch.full_like(self.thresholds, self.dispute_threshold)
+            parts.append(Defence(self.classifier, test, thresholds, _DISPUTE_SPREAD))
+
+        return parts
 
     @property
     def n_classes(self) -> int:
@@ -76,7 +103,7 @@ class Defence:
             else:
                 scored = self.detector.score(self.classifier, batch)
                 logits.append(scored.logits)
-                excesses.append(self._excess(scored))
+                excesses.append(self.excess(scored).detach())
 
         return merged_logits(torch.cat(logits), self.classifier.protected), torch.cat(excesses)
 
@@ -120,23 +147,31 @@ class Defence:
         gradients = []
         for batch in x.detach().split(self._batch_size(x)):
             scored = self.detector.score(self.classifier, batch.requires_grad_())
-            excesses.append(self._excess(scored))
+            excess = self.excess(scored)
+            excesses.append(excess.detach())
 
             if scored.score.requires_grad:
-                gradients.append(input_gradient(scored.score, batch))
+                gradients.append(input_gradient(excess, batch))
             else:
                 gradients.append(torch.zeros_like(batch))
 
-        return torch.cat(excesses), torch.cat(gradients).nan_to_num(0, 0, 0) / self.spread
+        return torch.cat(excesses), torch.cat(gradients).nan_to_num(0, 0, 0)
 
-    def _excess(self, scored: Scored) -> Tensor:
-        """Over the threshold of the predicted class. In a near tie, the stricter class counts."""
+    def excess(self, scored: Scored) -> Tensor:
+        """Of whichever verdict is nearer. The gradient leads down both.
+
+        The threshold is that of the predicted class. In a near tie, the stricter class counts.
+        """
         logits = scored.logits.detach()
         may_be_predicted = logits >= logits.amax(1, keepdim=True) - CLEARANCE
         threshold = torch.where(may_be_predicted, self.thresholds, torch.inf).amin(1)
 
-        excess = (scored.score.detach().float() - threshold) / self.spread + _HEADROOM
-        return excess.nan_to_num(torch.inf, torch.inf, torch.inf)  # the guard flags all of these
+        excess = (scored.score.float() - threshold) / self.spread
+        if self.dispute_threshold is not None and scored.dispute is not None:
+            both = torch.stack([excess, (scored.dispute - self.dispute_threshold) / _DISPUTE_SPREAD])
+            excess = with_gradient_of(both.detach().amax(0), (_SHARPNESS * both).logsumexp(0) / _SHARPNESS)
+
+        return (excess + HEADROOM).nan_to_num(torch.inf, torch.inf, torch.inf)  # the guard stops all of these
 
     def _batch_size(self, x: Tensor) -> int:
         return self.classifier.profile(x.shape[1:]).batch_size

@@ -1,20 +1,19 @@
 """A guard as a ``torch.nn.Module``, for other people's attacks."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from depthguard.adaptive.defence import Defence
+from depthguard.adaptive.defence import HEADROOM, Defence
 from depthguard.adaptive.rejection import Logits, with_rejected_class, with_rejection_as_right
+from depthguard.api.guard import Guard, fitted
 from depthguard.detectors.base import Scored
 from depthguard.errors import DepthguardError, warn
 from depthguard.guard.fitted import FittedGuard
-from depthguard.guard.guard import Guard, fitted
-from depthguard.guard.scoring import finite_scores
-from depthguard.guard.verdicts import judge
-from depthguard.numerics import conformal
+from depthguard.guard.verdicts import judge, passes
 from depthguard.numerics.norms import to_8_bit
 
 _OVERSHOOT = 0.5  # an attack may stray this far out of [0, 1]; further out, the images are on another scale
@@ -26,7 +25,12 @@ _NEAR_SPREAD = 5e-3
 
 
 def as_module(
-    guard: Guard, fpr: float | None = None, *, labels: Any = None, rounded: bool = False
+    guard: Guard,
+    fpr: float | None = None,
+    *,
+    labels: Any = None,
+    rounded: bool = False,
+    disputed: bool = False,
 ) -> nn.Module:
     """The model and its guard as one classifier, which foolbox, ART and AutoAttack can attack unchanged.
 
@@ -42,6 +46,7 @@ def as_module(
         labels: For untargeted attacks: the true class of all the images, or one for each row of every batch.
             There is then no extra class. The true one wins on a flagged image, so any error is an evasion.
         rounded: Round the images to 8 bits first, as saving them would. Gradients pass straight through.
+        disputed: Reject disputed images too, so that an attack must get past both verdicts.
 
     Example:
         >>> module = as_module(guard)
@@ -52,7 +57,7 @@ def as_module(
         raise DepthguardError(f"got a {type(guard).__name__}: give a fitted depthguard.Guard")
 
     parts = fitted(guard)
-    rate = conformal.check_rate(guard.fpr if fpr is None else fpr, len(parts.record.calibration))
+    rate = parts.checked_rate(guard.fpr if fpr is None else fpr)
     classes = None if labels is None else _checked_labels(labels, parts.record.model.n_classes)
 
     if not parts.detector.differentiable:
@@ -61,7 +66,11 @@ def as_module(
             "run an attack that needs none too, such as Square"
         )
 
-    return GuardModule(parts, Defence.of(guard, fpr=rate), rate, classes, rounded).eval()
+    defence = Defence.of(guard, fpr=rate)
+    if not disputed:
+        defence = replace(defence, dispute_threshold=None)
+
+    return GuardModule(parts, defence, rate, classes, rounded).eval()
 
 
 class GuardModule(nn.Module):
@@ -140,14 +149,16 @@ class GuardModule(nn.Module):
 
     def _logits(self, pixels: Tensor, images: Tensor, y: Tensor | None) -> Logits:
         scored = self._guard.scorer.score(self._guard.classifier, pixels)
-        threshold = self._defence.thresholds[scored.logits.argmax(1)]
+        excess = self._defence.excess(scored) - HEADROOM
 
         is_image = images.detach().isfinite().flatten(1).all(1)
-        flagged = self._flagged(pixels, scored, threshold) | ~is_image
+        flagged = self._is_rejected(pixels, scored, excess.detach()) | ~is_image
 
-        score = scored.score.float() if self._guard.detector.differentiable else scored.score.detach().float()
-        excess = (score - threshold) / self._defence.spread
-        excess = excess.nan_to_num(_HUGE, _HUGE, _HUGE).clamp(-_HUGE, _HUGE)
+        excess = (
+            excess.clamp(-_HUGE, _HUGE)
+            if self._guard.detector.differentiable
+            else excess.detach().clamp(-_HUGE, _HUGE)
+        )
         logits = scored.logits.nan_to_num(0).clamp(-_HUGE, _HUGE)
 
         if y is None:
@@ -155,17 +166,18 @@ class GuardModule(nn.Module):
 
         return with_rejection_as_right(logits, excess, flagged, y)
 
-    def _flagged(self, pixels: Tensor, scored: Scored, threshold: Tensor) -> Tensor:
+    def _is_rejected(self, pixels: Tensor, scored: Scored, excess: Tensor) -> Tensor:
         """A score's last digits depend on the batch, and attacks end just where those decide."""
-        score = finite_scores(scored)
-        flagged = score > threshold
+        is_rejected = (excess > 0) | ~scored.logits.isfinite().all(1)
 
-        near = torch.isclose(score, threshold, _NEAR_THRESHOLD, _NEAR_SPREAD * self._defence.spread)
+        rounding = _NEAR_THRESHOLD * scored.score.detach().abs().nan_to_num(0, 0, 0) / self._defence.spread
+        near = excess.abs() <= _NEAR_SPREAD + rounding
         if near.any():
-            verdicts = judge(self._guard, pixels.detach()[near], self._rate, explain=False)
-            flagged[near] = torch.from_numpy(verdicts.flagged).to(flagged.device)
+            verdicts = judge(self._guard, pixels.detach()[near], self._rate)
+            stopped = verdicts.flagged if self._defence.dispute_threshold is None else ~passes(verdicts)
+            is_rejected[near] = torch.from_numpy(stopped).to(near.device)
 
-        return flagged
+        return is_rejected
 
 
 class _Surrogate(torch.autograd.Function):

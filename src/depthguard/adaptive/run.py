@@ -1,4 +1,4 @@
-"""``attack --against``: success means the wrong label and no flag."""
+"""``attack --against``: success means the wrong label and neither verdict."""
 
 from dataclasses import replace
 from typing import Any, Literal
@@ -11,15 +11,17 @@ from depthguard.adaptive.blackbox import adaptive_square
 from depthguard.adaptive.defence import Defence
 from depthguard.adaptive.search import judge, search
 from depthguard.adaptive.whitebox import LEVEL
+from depthguard.api.guard import Guard, fitted
 from depthguard.attacks.attacked import Attacked
-from depthguard.attacks.direction import is_among, merged_labels
+from depthguard.attacks.direction import merged_labels
 from depthguard.attacks.registry import Attack, Method
 from depthguard.attacks.run import attack_images
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import open_images, with_labels
 from depthguard.errors import DepthguardError
-from depthguard.guard.guard import Guard, fitted
-from depthguard.models.stand_ins import SAMPLE_SIZE, check_stand_in
+from depthguard.guard.verdicts import passes
+from depthguard.models.guarded import is_among
+from depthguard.models.stand_ins import SAMPLE_SIZE, check_gradient_source
 from depthguard.numerics.norms import INF, to_8_bit
 from depthguard.specs import Count, NonNegative, Norm, Positive
 
@@ -27,7 +29,7 @@ from depthguard.specs import Count, NonNegative, Norm, Positive
 def attack_guard(
     guard: Guard, data: Any, spec: str = "adaptive", *, seed: int = 0, rounded: bool = True
 ) -> Attacked:
-    """Like ``attack``, but a row succeeds only if the guard does not flag it either.
+    """Like ``attack``, but a row succeeds only if the guard neither flags nor disputes it.
 
     Args:
         guard: A fitted guard.
@@ -50,13 +52,13 @@ def attack_guard(
 
     with classifier.in_use():
         images = with_labels(open_images(data, classifier), classifier)
-        check_stand_in(classifier, images[:SAMPLE_SIZE].batches(classifier))
+        check_gradient_source(classifier, images[:SAMPLE_SIZE].batches(classifier))
 
         if name == "adaptive":
             return _attack_images(guard, images, attack.for_images(images.shape), seed)
 
         attacked = attack_images(classifier, images, attack, seed, rounded)
-        return replace(attacked, success=attacked.success & ~guard.check(attacked.x).flagged)
+        return replace(attacked, success=attacked.success & passes(guard.check(attacked.x)))
 
 
 def _attack_images(guard: Guard, images: ImageSet, attack: Attack, seed: int) -> Attacked:

@@ -1,18 +1,19 @@
 """The two questions asked of a defence: is there an evasion within a budget, and how small can one be?
 
-An evasion is an 8-bit image that gets a wrong label and no flag.
+An evasion is an 8-bit image that gets a wrong label, and is neither flagged nor disputed.
 """
 
 import torch
 from torch import Tensor
 
-from depthguard.adaptive.attempts import Rounds
+from depthguard.adaptive.attempts import QUICK, Rounds
 from depthguard.adaptive.blackbox import adaptive_square
 from depthguard.adaptive.defence import Defence
 from depthguard.adaptive.evasions import Evasions
 from depthguard.adaptive.whitebox import descend
-from depthguard.attacks.direction import is_among
-from depthguard.guard.guard import Guard, fitted
+from depthguard.api.guard import Guard, fitted
+from depthguard.guard.verdicts import passes
+from depthguard.models.guarded import is_among
 from depthguard.progress import track
 
 _QUERIES_PER_STEP = 5  # what the black-box attack may spend in place of one gradient step
@@ -41,13 +42,12 @@ def search(
     budget = _for_each_image(eps, x)
     enough = None if down_to is None else _for_each_image(down_to, x)
 
-    # A first stage is quick to attack, and what gets past it is where the search for smaller evasions starts.
-    first_stage = defence.first_stage
-    if first_stage is not None:
+    for part in defence.parts:
         early = Evasions.nothing(x)
-        descend(
-            first_stage, x, y, early, rounds[0], norm=norm, eps=budget, steps=steps, seed=seed, down_to=enough
-        )
+        for attempts in QUICK:
+            descend(
+                part, x, y, early, attempts, norm=norm, eps=budget, steps=steps, seed=seed, down_to=enough
+            )
         found.test(defence, x, y, torch.arange(len(x), device=x.device), early.images, norm)
 
     for attempts in track(rounds, "Rounds", len(rounds)):
@@ -65,12 +65,12 @@ def search(
 
 
 def judge(guard: Guard, images: Tensor, y: Tensor) -> Tensor:
-    """Which images get a wrong label and no flag, by the guard's public check."""
+    """Which images get a wrong label and neither verdict, by the guard's public check."""
     verdicts = guard.check(images)
     label = torch.from_numpy(verdicts.label).to(y.device)
     is_wrong = (label != y) & ~is_among(label, fitted(guard).record.protected)
 
-    return is_wrong & ~torch.from_numpy(verdicts.flagged).to(y.device)
+    return is_wrong & torch.from_numpy(passes(verdicts)).to(y.device)
 
 
 def _for_each_image(size: float | Tensor, x: Tensor) -> Tensor:

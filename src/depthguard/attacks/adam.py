@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from depthguard.attacks.problem import CLEARANCE, Problem, log_odds_against, margin
-from depthguard.models.classifier import input_gradient
+from depthguard.models.gradients import input_gradient
 from depthguard.numerics.norms import TINY, direction, per_row
 
 

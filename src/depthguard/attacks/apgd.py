@@ -14,7 +14,7 @@ from depthguard.attacks.budgets import round_within, within
 from depthguard.attacks.problem import CLEARANCE, Budget, Problem, log_odds_against, margin, without
 from depthguard.attacks.targets import Target, aimed
 from depthguard.errors import DepthguardError
-from depthguard.models.classifier import input_gradient
+from depthguard.models.gradients import input_gradient
 from depthguard.numerics.norms import INF, direction, per_row
 from depthguard.specs import Count, Index, Norm
 

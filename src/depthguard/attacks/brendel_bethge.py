@@ -15,7 +15,7 @@ from depthguard.attacks.boundary import random_start, to_boundary
 from depthguard.attacks.deepfool import deepfool
 from depthguard.attacks.problem import CLEARANCE, Budget, Problem
 from depthguard.errors import import_extra
-from depthguard.models.classifier import input_gradient
+from depthguard.models.gradients import input_gradient
 from depthguard.numerics.norms import INF, per_row, size
 from depthguard.specs import Count, Norm
 

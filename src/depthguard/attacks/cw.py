@@ -23,7 +23,7 @@ from depthguard.attacks.boundary import to_boundary
 from depthguard.attacks.budgets import within
 from depthguard.attacks.problem import CLEARANCE, Budget, Problem
 from depthguard.attacks.targets import Target, aimed
-from depthguard.models.classifier import input_gradient
+from depthguard.models.gradients import input_gradient
 from depthguard.numerics.norms import INF, dual, per_row, size
 from depthguard.specs import Count, NonNegative, Norm
 

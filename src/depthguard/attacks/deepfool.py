@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from depthguard.attacks.problem import CLEARANCE, Budget, Problem, margin, without
-from depthguard.models.classifier import input_gradient
+from depthguard.models.gradients import input_gradient
 from depthguard.numerics.norms import TINY, direction, dual, per_row, size
 from depthguard.specs import Count, NonNegative, Norm
 

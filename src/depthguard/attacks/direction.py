@@ -6,6 +6,7 @@ that leaves that label serves.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +15,7 @@ from depthguard.data.imageset import ImageSet
 from depthguard.data.labels import match_labels
 from depthguard.errors import DepthguardError
 from depthguard.models.classifier import Classifier
+from depthguard.models.guarded import GuardedModel, guarded, is_among
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class MergedModel:
     """A model whose protected classes are one."""
 
     model: Callable[[Tensor], Tensor]
-    classifier: Classifier  # the victim
+    classifier: GuardedModel  # the victim
 
     def __call__(self, x: Tensor) -> Tensor:
         return merged_logits(self.model(x), self.classifier.protected)
@@ -43,16 +45,13 @@ def merged_labels(y: Tensor, protected: Sequence[int]) -> Tensor:
     return y.masked_fill(is_among(y, protected), protected[0]) if protected else y
 
 
-def is_among(y: Tensor, classes: Sequence[int]) -> Tensor:
-    return (y[:, None] == y.new_tensor(classes)).any(1)
-
-
 def worth_attacking(images: ImageSet, classifier: Classifier) -> ImageSet:
     """Of labelled images, those of the protected classes, or all if there are no such classes."""
-    if not classifier.protected:
+    protected = guarded(classifier).protected
+    if not protected:
         return images
 
-    chosen = images[is_among(images.y, classifier.protected)]
+    chosen = images[is_among(images.y, protected)]
     if not len(chosen):
         raise DepthguardError("none of the images is of a protected class, so none can be attacked: add some")
 
@@ -68,7 +67,20 @@ def class_names(protect: Any) -> list[str]:
     return [str(name) for name in ([protect] if is_one else protect)]
 
 
-def protecting(classifier: Classifier, names: Sequence[str], shape: Sequence[int]) -> Classifier:
+def checked_cutoff(cutoff: Any, protected: Sequence[str]) -> float | None:
+    if cutoff is None:
+        return None
+    if not isinstance(cutoff, Real) or not 0 < float(cutoff) < 1:
+        raise DepthguardError(f"cutoff={cutoff!r} is not a probability: give a number between 0 and 1")
+    if not protected:
+        raise DepthguardError("a cutoff is for the protected classes: name them with --protect (protect=)")
+
+    return float(cutoff)
+
+
+def protecting(
+    classifier: Classifier, names: Sequence[str], cutoff: Any, shape: Sequence[int]
+) -> GuardedModel:
     """The classifier, with these classes protected and no others."""
     n_classes = classifier.profile(shape).n_classes
     places = {name: f"the protected class {name!r}" for name in names}
@@ -77,4 +89,4 @@ def protecting(classifier: Classifier, names: Sequence[str], shape: Sequence[int
     if len(protected) == n_classes:
         raise DepthguardError("every class is protected, so no attack is left: name only the forbidden ones")
 
-    return classifier.with_protected(sorted(protected))
+    return GuardedModel(classifier, None, tuple(sorted(protected)), checked_cutoff(cutoff, names))

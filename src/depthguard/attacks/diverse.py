@@ -11,7 +11,7 @@ from torch import Tensor
 
 from depthguard.attacks.budgets import within
 from depthguard.attacks.problem import Budget, Problem, log_odds_against
-from depthguard.models.classifier import input_gradient
+from depthguard.models.gradients import input_gradient
 from depthguard.numerics.noise import Noise
 from depthguard.numerics.norms import INF, direction, per_row
 from depthguard.specs import Count, Index, Norm, Share

@@ -14,6 +14,7 @@ def edits(problem: Problem, *, kind: Kind | None = None, steps: Count = 10) -> T
 
     Each is of this ``kind``, or without one, of any.
     """
+    kinds = [kind] if kind else list(EDITS)
     result = problem.x.clone()
     rows = torch.arange(len(result), device=result.device)
 
@@ -22,7 +23,7 @@ def edits(problem: Problem, *, kind: Kind | None = None, steps: Count = 10) -> T
 
         for row, image, seed in zip(rows, part.x, part.noise.seeds.tolist(), strict=True):
             rng = Rng((seed, "edit", kind, step))
-            result[row] = edit_by_hand(image, kind or rng.choice(list(EDITS)), rng)
+            result[row] = edit_by_hand(image, rng.choice(kinds), rng)
 
         rows = rows[~part.fools(result[rows])]
         if not len(rows):

@@ -7,7 +7,8 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from depthguard.models.classifier import Classifier, input_gradient
+from depthguard.models.classifier import Classifier
+from depthguard.models.gradients import input_gradient
 from depthguard.numerics.noise import Noise
 from depthguard.numerics.norms import to_8_bit
 from depthguard.specs import POSITIVE

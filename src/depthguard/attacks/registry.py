@@ -31,6 +31,7 @@ from depthguard.attacks.survival import Survival, survival_options
 from depthguard.attacks.transfer import second_model_digest, transfer
 from depthguard.attacks.universal import universal
 from depthguard.attacks.upload import Upload, upload_options
+from depthguard.data.hand_edits import EDITS
 from depthguard.errors import DepthguardError
 from depthguard.models.preprocessing import Shape
 from depthguard.numerics.norms import INF
@@ -270,6 +271,9 @@ def customary_budget(norm: float, shape: Shape) -> float:
 
 
 def known_families(names: Iterable[str]) -> frozenset[str]:
+    """A kind of edit by hand counts as a family of its own, such as "edits:text"."""
     families = {method.family: method.family for method in ATTACKS.values()}
+    families |= {f"edits:{kind}": f"edits:{kind}" for kind in EDITS}
+
     given = [names] if isinstance(names, str) else names
     return frozenset(specs.lookup(name, families, "attack family") for name in given)

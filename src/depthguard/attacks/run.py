@@ -11,7 +11,7 @@ from torch import Tensor
 
 from depthguard.attacks.attacked import Attacked
 from depthguard.attacks.budgets import round_outwards, round_within, whole_levels, within
-from depthguard.attacks.direction import class_names, is_among, protecting, worth_attacking
+from depthguard.attacks.direction import class_names, protecting, worth_attacking
 from depthguard.attacks.problem import Problem
 from depthguard.attacks.registry import Attack
 from depthguard.attacks.survival import ViewedModel
@@ -23,7 +23,9 @@ from depthguard.data.loading import open_images, with_labels
 from depthguard.data.uploads import file_preprocessing, open_files
 from depthguard.errors import DepthguardError
 from depthguard.models.classifier import Classifier
-from depthguard.models.stand_ins import SAMPLE_SIZE, check_stand_in
+from depthguard.models.guarded import is_among
+from depthguard.models.linear_resize import LinearResize
+from depthguard.models.stand_ins import SAMPLE_SIZE, check_gradient_source
 from depthguard.numerics.noise import Noise, image_ids
 from depthguard.numerics.norms import INF, to_8_bit
 
@@ -33,7 +35,14 @@ _PIXELS_IN_A_BATCH = 2**20  # of files
 
 
 def attack(
-    classifier: Classifier, data: Any, spec: str, *, seed: int = 0, rounded: bool = True, protect: Any = ()
+    classifier: Classifier,
+    data: Any,
+    spec: str,
+    *,
+    seed: int = 0,
+    rounded: bool = True,
+    protect: Any = (),
+    cutoff: float | None = None,
 ) -> Attacked:
     """Attack each image that the model has right. The others come back unchanged, as failures.
 
@@ -46,6 +55,7 @@ def attack(
         seed: Sets the random draws, together with each image.
         rounded: False keeps float pixels, as the papers do. Many such images stop fooling once saved.
         protect: Classes, by name or index. Only their images are attacked, and must end in none of them.
+        cutoff: The answer is a protected class when their probabilities sum to at least this.
 
     Returns:
         NumPy arrays with one row for each input: the images ``x``, their original labels ``y``, ``success``,
@@ -61,11 +71,11 @@ def attack(
     """
     parsed = Attack.parse(spec)
     with classifier.in_use():
-        images = with_labels(open_images(data, classifier), classifier)
-        check_stand_in(classifier, images[:SAMPLE_SIZE].batches(classifier))
-        victim = protecting(classifier, class_names(protect), images.shape)
+        images = open_images(data, classifier)
+        check_gradient_source(classifier, images[:SAMPLE_SIZE].batches(classifier))
+        victim = protecting(classifier, class_names(protect), cutoff, images.shape)
 
-        return attack_images(victim, images, parsed, seed, rounded)
+        return attack_images(victim, with_labels(images, victim), parsed, seed, rounded)
 
 
 def attack_images(
@@ -119,7 +129,7 @@ def _attack_files(classifier: Classifier, images: ImageSet, attack: Attack, seed
         x = to_8_bit(files).to(classifier.device)
         channels, height, width = x.shape[1:]
 
-        route = Route(encoder, preprocessing, (height, width))
+        route = Route(encoder, preprocessing, LinearResize.near(preprocessing, (height, width)))
         model = UploadedModel(classifier, classifier, route)
         problem = Problem(model, x, y[rows], Noise.of(x, seed), discrete=True)
         sized = attack.for_images((channels, height, width))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from depthguard.attacks.problem import Problem, log_odds_against
-from depthguard.models.classifier import input_gradient
+from depthguard.models.gradients import input_gradient
 from depthguard.numerics.norms import direction, per_row
 from depthguard.specs import Count
 

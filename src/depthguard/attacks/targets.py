@@ -7,9 +7,9 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from depthguard.attacks.direction import is_among
 from depthguard.attacks.problem import Problem
 from depthguard.errors import DepthguardError
+from depthguard.models.guarded import is_among
 from depthguard.specs import Reader
 
 _RULES = ("next", "random", "likeliest", "least-likely")

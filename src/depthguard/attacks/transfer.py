@@ -17,7 +17,7 @@ from depthguard.models.classifier import Classifier
 from depthguard.models.description import load_classifier
 from depthguard.models.fingerprint import fingerprint
 from depthguard.models.locations import local_file
-from depthguard.models.preprocessing import channel_values
+from depthguard.models.options import channel_values
 from depthguard.numerics.norms import INF
 from depthguard.specs import Count, Index, Norm, Reader, Share, number
 
@@ -75,7 +75,7 @@ def _normalised(
     model = second.model.to(victim.device)
     wrapper = Classifier(model, channel_values(mean, "mean"), std, bgr=second.preprocessing.bgr)
 
-    return wrapper.with_outputs(second.outputs)
+    return wrapper.replace(outputs=second.outputs)
 
 
 def _check_same_task(second: Classifier, source: str, victim: Classifier, shape: Sequence[int]) -> None:

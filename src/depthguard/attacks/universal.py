@@ -17,7 +17,7 @@ from depthguard.attacks.boundary import random_image
 from depthguard.attacks.diverse import random_view
 from depthguard.attacks.problem import Problem, log_odds_against
 from depthguard.attacks.wrappers import route_of
-from depthguard.models.classifier import input_gradient
+from depthguard.models.gradients import input_gradient
 from depthguard.numerics.noise import Noise
 from depthguard.numerics.norms import INF, direction
 from depthguard.specs import Count, Norm, Positive

@@ -8,7 +8,6 @@ resize that is near the real one.
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Annotated
 
 from torch import Tensor
@@ -18,7 +17,6 @@ from depthguard.models.classifier import Classifier
 from depthguard.models.gradients import with_gradient_of
 from depthguard.models.linear_resize import LinearResize
 from depthguard.models.preprocessing import Preprocessing
-from depthguard.models.resizing import Size
 from depthguard.specs import Count, Reader
 
 _USUAL_QUALITY = 90
@@ -61,11 +59,7 @@ class Route:
 
     encoder: Encoder
     preprocessing: Preprocessing
-    size: Size
-
-    @cached_property
-    def linear(self) -> LinearResize:
-        return LinearResize.near(self.preprocessing, self.size)
+    linear: LinearResize
 
     def __call__(self, files: Tensor) -> Tensor:
         pixels = uploaded(files, self.encoder, self.preprocessing).to(files.device)

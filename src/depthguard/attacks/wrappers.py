@@ -10,6 +10,7 @@ from depthguard.attacks.problem import Problem
 from depthguard.attacks.survival import ViewedModel
 from depthguard.attacks.upload import Route, UploadedModel
 from depthguard.models.classifier import Classifier
+from depthguard.models.guarded import GuardedModel, guarded
 
 Model = Callable[[Tensor], Tensor]
 Wrapper = ViewedModel | UploadedModel | MergedModel
@@ -25,11 +26,11 @@ def directed(problem: Problem) -> Problem:
     return replace(problem, model=model, y=merged_labels(problem.y, victim.protected))
 
 
-def victim_of(model: Model) -> Classifier:
+def victim_of(model: Model) -> GuardedModel:
     victim = model.classifier if isinstance(model, Wrapper) else model
     assert isinstance(victim, Classifier)
 
-    return victim
+    return guarded(victim)
 
 
 def route_of(model: Model) -> Route | None:

@@ -10,10 +10,12 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from depthguard.attacks.direction import worth_attacking
 from depthguard.data.imageset import ImageSet
 from depthguard.data.uploads import are_photographs
-from depthguard.models.classifier import Classifier, Profile
+from depthguard.models.classifier import Classifier
+from depthguard.models.guarded import GuardedModel
+from depthguard.models.profiling import Profile
+from depthguard.models.stand_ins import with_stand_in
 from depthguard.numerics.noise import generator
 
 
@@ -48,7 +50,7 @@ class FitContext:
         >>> logits = context.clean.map(context.classifier, context.classifier)
     """
 
-    classifier: Classifier
+    classifier: GuardedModel
     clean: ImageSet
     reference: ImageSet
     adversarial: ImageSet | None
@@ -62,14 +64,9 @@ class FitContext:
     earlier: "Detector | None" = None  # of the same spec, for the same pixels, classes and witness
 
     @property
-    def victim(self) -> Classifier:
+    def victim(self) -> GuardedModel:
         """The model, for attacks: with its own outputs, and the gradients of any stand-in."""
-        return self.classifier.with_stand_in(self.stand_in)
-
-    @cached_property
-    def sources(self) -> ImageSet:
-        """The clean images to make attacks on: all, or those of the protected classes."""
-        return worth_attacking(self.clean, self.classifier)
+        return with_stand_in(self.classifier, self.stand_in)
 
     @cached_property
     def has_photographs(self) -> bool:
@@ -101,6 +98,9 @@ class Scored:
         logits: The model's N×classes logits for the images as they were given.
         score: N values. Higher is more suspicious.
         signals: From ``explain``: under the name of each group of signals, the N values that it added.
+        dispute: N values, higher where the model's answer is likelier wrong, on the scale of −log p among
+            right answers. Without them, the guard joins the score and the model's margin.
+        opinion: The detector's own N×classes logits, from which the second label comes.
 
     Example:
         >>> logits = classifier(x)
@@ -110,6 +110,8 @@ class Scored:
     logits: Tensor
     score: Tensor
     signals: dict[str, Tensor] = field(default_factory=dict)
+    dispute: Tensor | None = None
+    opinion: Tensor | None = None
 
 
 class Detector(ABC):
@@ -151,6 +153,7 @@ class Detector(ABC):
     makes_attacks: ClassVar[bool] = False
     uses_witness: ClassVar[bool] = False
     uses_feedback: ClassVar[bool] = False
+    uses_earlier: ClassVar[bool] = False
     differentiable: ClassVar[bool] = True
 
     fit: ClassVar[Callable[..., Self]]
@@ -178,6 +181,10 @@ class Detector(ABC):
 
     def first_stage(self) -> "tuple[Detector, float] | None":
         """If it works in stages: the first as a detector, and the score up to which no other stage runs."""
+        return None
+
+    def hardest_dispute(self) -> "Detector | None":
+        """The test within ``dispute`` that costs an attacker most, as a detector of its own."""
         return None
 
     def describe(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from functools import cache, partial
 
 import torch
 
+from depthguard.attacks.direction import worth_attacking
 from depthguard.attacks.distance import attack_distance
 from depthguard.attacks.problem import Problem
 from depthguard.attacks.registry import Attack
@@ -18,6 +19,7 @@ from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import open_adversarial
 from depthguard.detectors.base import FitContext
 from depthguard.errors import DepthguardError
+from depthguard.models.classifier import Classifier
 from depthguard.numerics.noise import Noise
 from depthguard.numerics.norms import INF
 from depthguard.progress import track
@@ -43,14 +45,14 @@ class MixTurn:
     images: ImageSet
     distances: Callable[[], dict[float, float]]  # to the boundary, in each norm
 
-    def successes(self, context: FitContext) -> ImageSet:
+    def successes(self, context: FitContext, victim: Classifier) -> ImageSet:
         attack = self.attack
         if attack.method.kind == "budget" and attack.norm is not None:
             widest = _LARGEST_CHANGE * math.prod(self.images.shape) ** (1 / attack.norm)
             eps = min(self.multiple * self.distances()[attack.norm], widest)
             attack = attack.with_options(eps=max(round(eps * 255), 1) / 255)
 
-        attacked = attack_images(context.victim, self.images, attack, context.key + self.number)
+        attacked = attack_images(victim, self.images, attack, context.key + self.number)
         return open_adversarial(attacked, context.classifier)
 
 
@@ -69,7 +71,10 @@ def training_attacks(context: FitContext, recipe: Sequence[MixEntry] = BLIND) ->
         return context.adversarial
 
     turns = deal_turns(context, recipe)
-    parts = [turn.successes(context) for turn in track(turns, "Making training attacks", len(turns))]
+    parts = [
+        turn.successes(context, context.victim)
+        for turn in track(turns, "Making training attacks", len(turns))
+    ]
     if not sum(map(len, parts)):
         raise nothing_to_learn()
 
@@ -85,7 +90,7 @@ def nothing_to_learn() -> DepthguardError:
 
 def deal_turns(context: FitContext, recipe: Sequence[MixEntry], fewest: int = 8) -> list[MixTurn]:
     """The fitting images take turns. Withholding a family changes no other turn."""
-    sources = context.sources
+    sources = worth_attacking(context.clean, context.classifier)
     needs_gradients = any(Attack.parse(entry.spec).needs_gradients for entry in recipe)
     distances = cache(partial(_typical_distances, context, needs_gradients))
 

@@ -11,14 +11,15 @@ from torch import Tensor
 from depthguard.errors import DepthguardError
 from depthguard.export import graphs
 from depthguard.export.chunks import in_chunks
-from depthguard.export.folding import folded
+from depthguard.export.folding import folded, tuned_witness
 from depthguard.export.model_graphs import ModelGraphs, model_graphs, read_outputs
 from depthguard.export.runtime import Session
 from depthguard.export.substitutes import Substitutes
 from depthguard.export.tracing import EXAMPLE_BATCH, root_cause, trace
-from depthguard.export.verdicts import INPUT, OUTPUTS, CalibrationTable, verdicts
+from depthguard.export.verdicts import INPUT, CalibrationTable, output_names, verdicts
 from depthguard.guard.fitted import FittedGuard
 from depthguard.models.classifier import Classifier
+from depthguard.models.guarded import guarded
 from depthguard.models.layers import Tap
 
 # From the owner of a graph's weights, the graph and its input, to its outputs.
@@ -42,6 +43,13 @@ class Placeholder:
     ask: Ask
     witness: "Placeholder | None" = None
 
+    @property
+    def protected(self) -> tuple[int, ...]:
+        return guarded(self.classifier).protected
+
+    def decided(self, logits: Tensor) -> Tensor:
+        return guarded(self.classifier).decided(logits)
+
     def __call__(self, x: Tensor) -> Tensor:
         return self.run(x, {})[0]
 
@@ -56,7 +64,7 @@ class Placeholder:
             outputs, *layers = self._outputs(self.role, graphs.tapped if taps else graphs.plain, x)
 
         tapped = {name: tap(layers[graphs.layers.index(name)]) for name, tap in taps.items()}
-        return read_outputs(outputs, self.classifier), tapped
+        return self.decided(read_outputs(outputs, self.classifier)), tapped
 
     def _outputs(self, owner: str, graph: ModelProto, x: Tensor) -> list[Tensor]:
         return self.ask(owner, graph, self.graphs.feed.as_input(self.classifier.inputs(x)))
@@ -78,7 +86,7 @@ def assemble(guard: FittedGuard, rate: float, chunk: int) -> ModelProto:
 
     try:
         runs = _rehearse(check, images)
-        whole = _with_models(_trace_without_models(check, images, runs), runs)
+        whole = _with_models(_trace_without_models(check, images, runs, output_names(guard, rate)), runs)
     except Exception as error:  # the libraries' errors share no other base
         raise DepthguardError(
             f"the guard cannot be written as ONNX ({root_cause(error)}): upgrade torch, onnx and onnxscript"
@@ -89,12 +97,14 @@ def assemble(guard: FittedGuard, rate: float, chunk: int) -> ModelProto:
 
 def _traceable_check(guard: FittedGuard, rate: float) -> Check:
     model = guard.classifier
-    witness = model.witness
+    witness = tuned_witness(guard)
 
     of_model = model_graphs(model, guard.detector.describe().get("layers", []))
     of_witness = witness and model_graphs(witness, [], "witness")
     detector = replace(guard, detector=folded(guard.detector)).scorer
     table = CalibrationTable.of(guard.calibration, rate)
+    disputes = guard.disputes_at(rate)
+    dispute_table = CalibrationTable.of(disputes, rate) if disputes else None
 
     def check(images: Tensor, ask: Ask) -> tuple[Tensor, ...]:
         placeholder = Placeholder("model", model, of_model, ask)
@@ -102,7 +112,7 @@ def _traceable_check(guard: FittedGuard, rate: float) -> Check:
             placeholder.witness = Placeholder("witness", witness, of_witness, ask)
 
         with Substitutes():
-            return verdicts(detector, cast(Classifier, placeholder), table, images)
+            return verdicts(detector, cast(Classifier, placeholder), table, dispute_table, images)
 
     return check
 
@@ -125,7 +135,7 @@ def _rehearse(check: Check, images: Tensor) -> list[Run]:
     return runs
 
 
-def _trace_without_models(check: Check, images: Tensor, runs: list[Run]) -> ModelProto:
+def _trace_without_models(check: Check, images: Tensor, runs: list[Run], outputs: list[str]) -> ModelProto:
     def function(x: Tensor, *answers: Tensor) -> list[Tensor]:
         unused = iter(answers)
         questions = []
@@ -141,7 +151,7 @@ def _trace_without_models(check: Check, images: Tensor, runs: list[Run]) -> Mode
     for run in runs:
         inputs |= run.answers
 
-    return trace(function, inputs, [*OUTPUTS, *(run.question for run in runs)], free_batch=True)
+    return trace(function, inputs, [*outputs, *(run.question for run in runs)], free_batch=True)
 
 
 def _with_models(traced: ModelProto, runs: list[Run]) -> ModelProto:

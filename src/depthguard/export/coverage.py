@@ -6,14 +6,14 @@ from depthguard.detectors.baselines.softmax import Softmax
 from depthguard.detectors.fusion.detector import Fusion, FusionClean
 from depthguard.detectors.hamper import Hamper
 from depthguard.errors import DepthguardError
-from depthguard.models.classifier import Classifier
 from depthguard.models.function_models import FunctionModel
+from depthguard.models.guarded import GuardedModel
 from depthguard.models.remote_models import RemoteModel
 
 _FUSIONS = ("fusion", "fusion-clean")
 
 
-def check_models(classifier: Classifier) -> None:
+def check_models(classifier: GuardedModel) -> None:
     for role, each in (("model", classifier), ("witness", classifier.witness)):
         if each is not None and isinstance(each.model, FunctionModel):
             raise out_of_reach(role, "a plain function")

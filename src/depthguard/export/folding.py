@@ -1,6 +1,6 @@
-"""Folding hamper's weights into its halfspaces, as a batch norm is folded into a convolution.
+"""Folding, as of a batch norm into a convolution: a witness's changes into it, and hamper's weights.
 
-Its score needs only a weighted sum of the depths. Along one direction that sum is a step function, so a
+hamper's score needs only a weighted sum of the depths. Along one direction that sum is a step function, so a
 binary search among the classes' cuts can replace a comparison with each, which ONNX Runtime is slow at.
 """
 
@@ -12,7 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from depthguard.detectors.base import Detector
+from depthguard.detectors.fusion.detector import FusionClean
+from depthguard.detectors.fusion.groups.backbone import Backbone
 from depthguard.detectors.hamper import Hamper
+from depthguard.guard.fitted import FittedGuard
+from depthguard.models.classifier import Classifier
 from depthguard.numerics.halfspaces import Halfspaces
 from depthguard.numerics.regression import Linear
 
@@ -51,8 +55,20 @@ class WeightedDepth:
         return self.heights.gather(0, crossed).sum(1, keepdim=True)
 
 
+def tuned_witness(guard: FittedGuard) -> Classifier | None:
+    witness = guard.classifier.witness
+    groups = guard.detector.signals.groups if isinstance(guard.detector, FusionClean) else []
+
+    return next((one.tuned(witness) for one in groups if witness and isinstance(one, Backbone)), witness)
+
+
 def folded(detector: Detector) -> Detector:
-    """A detector with the same scores."""
+    """A detector with the same scores, if it is given the ``tuned_witness``."""
+    if isinstance(detector, FusionClean):
+        groups = [
+            replace(one, changes={}) if isinstance(one, Backbone) else one for one in detector.signals.groups
+        ]
+        return replace(detector, signals=replace(detector.signals, groups=groups))
     if not isinstance(detector, Hamper):
         return detector
 

@@ -88,7 +88,7 @@ def _from_file(classifier: Classifier, layers: Sequence[str], one_at_a_time: boo
 
 def _from_module(classifier: Classifier, layers: Sequence[str], one_at_a_time: bool) -> ModelGraphs:
     x = pattern_images(classifier.preprocessing.shape)
-    feed = Feed(classifier.dtype, "NCHW", 1 if one_at_a_time else None, *x.shape[1:])
+    feed = Feed(classifier.backend.dtype, "NCHW", 1 if one_at_a_time else None, *x.shape[1:])
     profile = classifier.profile(x.shape[1:])
 
     def forward(inputs: Tensor) -> list[Tensor]:
@@ -120,7 +120,7 @@ def _check_outputs(found: ModelGraphs, classifier: Classifier) -> None:
     for x in (images[:1], images):
         (outputs,) = session(found.feed.as_input(classifier.inputs(x)))
         logits = read_outputs(outputs, classifier)
-        expected = classifier(x)
+        expected = classifier.run_itself(x, {})[0]
 
         tolerance = _TOLERANCE * float(expected.nan_to_num(0, 0, 0).abs().max())
         is_close = logits.isclose(expected, rtol=0, atol=tolerance, equal_nan=True)

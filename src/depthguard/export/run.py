@@ -10,8 +10,9 @@ from onnx import ModelProto, helper
 from torch import Tensor
 
 from depthguard import __version__
+from depthguard.api.guard import Guard, fitted
 from depthguard.atomic import replacing
-from depthguard.data.loading import stream_images
+from depthguard.data.loading import stream_batches
 from depthguard.errors import DepthguardError, warn
 from depthguard.export.assembly import assemble
 from depthguard.export.coverage import check_models, detector_obstacle
@@ -20,9 +21,7 @@ from depthguard.export.model_graphs import weight_bytes
 from depthguard.export.verification import trial_images, verify
 from depthguard.guard.file.codec import pack
 from depthguard.guard.fitted import FittedGuard
-from depthguard.guard.guard import Guard, fitted
 from depthguard.models.onnx.graph import EXPORT_FORMAT
-from depthguard.numerics import conformal
 
 VERSION = 1  # of the file's inputs, outputs and metadata
 
@@ -44,7 +43,7 @@ def export_guard(
     ``chunk`` is the number of images that the graph works on at once. ``data`` has more images to check on.
     """
     parts = fitted(guard)
-    rate = conformal.check_rate(guard.fpr if fpr is None else fpr, len(parts.record.calibration))
+    rate = parts.checked_rate(guard.fpr if fpr is None else fpr)
 
     check_models(parts.classifier)
     obstacle = detector_obstacle(parts.detector)
@@ -111,8 +110,8 @@ def _warn_of_other_operators(model: ModelProto) -> None:
 def _images_to_check(guard: FittedGuard, data: Any) -> Tensor:
     given: list[Tensor] = []
     if data is not None:
-        for x in stream_images(data, guard.classifier):
-            given.extend(x)
+        for batch in stream_batches(data, guard.classifier):
+            given.extend(batch.pixels)
             if len(given) >= _MOST_IMAGES:
                 break
 

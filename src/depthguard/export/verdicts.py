@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from depthguard.data.arrays import SLACK
-from depthguard.detectors.base import Detector, Scored
+from depthguard.detectors.base import Detector
 from depthguard.guard.calibration import Calibration
-from depthguard.guard.scoring import finite_scores
+from depthguard.guard.fitted import FittedGuard
+from depthguard.guard.scorer import finite, second_label
 from depthguard.guard.verdicts import TIED, score_scale
 from depthguard.models.classifier import Classifier
 
 INPUT = "images"
-OUTPUTS = ("label", "score", "p_value", "flagged")
 
 
 @dataclass(frozen=True)
@@ -64,20 +64,43 @@ class CalibrationTable:
         return score, p_value, score > threshold
 
 
+def output_names(guard: FittedGuard, rate: float) -> list[str]:
+    """What the guard cannot tell is no output."""
+    names = ["label", "score", "p_value", "flagged"]
+    if guard.disputes_at(rate):
+        names.append("disputed")
+    if guard.record.disputes:
+        names.append("second_label")
+
+    return names
+
+
 def verdicts(
-    detector: Detector, classifier: Classifier, table: CalibrationTable, images: Tensor
+    detector: Detector,
+    classifier: Classifier,
+    table: CalibrationTable,
+    dispute_table: CalibrationTable | None,
+    images: Tensor,
 ) -> tuple[Tensor, ...]:
-    """In the order of ``OUTPUTS``. An image that ``check`` would refuse gets the highest score."""
+    """In the order of ``output_names``. An image that ``check`` would refuse gets the highest score."""
     # NaN fails both comparisons.
     in_range = (images >= -SLACK) & (images <= 1 + SLACK)
     is_valid = in_range.flatten(1).all(1)
     x = torch.where(images.isnan(), 0, images).clamp(0, 1)
 
     scored = detector.score(classifier, x)
-    score = finite_scores(Scored(scored.logits, torch.where(is_valid, scored.score, torch.nan)))
     label = scored.logits.argmax(1)
 
-    return label, *table(score, label)
+    def tested(values: Tensor, against: CalibrationTable) -> tuple[Tensor, Tensor, Tensor]:
+        return against(finite(torch.where(is_valid, values, torch.nan), scored.logits), label)
+
+    outputs = [label, *tested(scored.score, table)]
+    if scored.dispute is not None and dispute_table is not None:
+        outputs.append(tested(scored.dispute, dispute_table)[2])
+    if scored.dispute is not None:
+        outputs.append(second_label(scored))
+
+    return tuple(outputs)
 
 
 def _steps(calibration: Calibration, label: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,11 +1,14 @@
 """Holding an exported graph against ``check``, before it is written."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from depthguard.errors import DepthguardError, first_line
 from depthguard.export.runtime import Session
+from depthguard.export.verdicts import output_names
 from depthguard.guard.fitted import FittedGuard
 from depthguard.guard.verdicts import Verdicts, join, judge, score_scale
 from depthguard.models.patterns import pattern_images
@@ -18,6 +21,7 @@ from depthguard.numerics.norms import to_8_bit
 _TYPICAL_ERROR = 1e-3
 _TYPICAL_ERROR_IN_FEW_BITS = 0.05
 _LARGEST_ERROR = 0.25
+_MOST = 0.8  # of the images, on which a further output must agree. Rounding may change the rest
 _HIGH = 0.9  # as a quantile of the clean scores
 _FEWEST_HIGH = 5
 _CLOSE_CALL = 0.02  # of the range of an image's logits; within it, rounding may change the label
@@ -35,12 +39,12 @@ def trial_images(shape: Shape) -> Tensor:
 def verify(content: bytes, guard: FittedGuard, rate: float, x: Tensor) -> None:
     """Refuse a graph that judges these images otherwise than the guard, together or alone."""
     batches = x.split(guard.classifier.profile(x.shape[1:]).batch_size)
-    expected = join([judge(guard, batch, rate, explain=False) for batch in batches])
+    expected = judge(guard, x, rate)
     logits = torch.cat([guard.classifier(batch) for batch in batches])
 
     broken = x[:1].clone()
     broken[0, 0, 0, 0] = torch.nan
-    together, alone, of_broken = _verdicts(content, [x, x[:1], broken])
+    together, alone, of_broken = _verdicts(content, [x, x[:1], broken], output_names(guard, rate))
 
     found = join([together, alone])
     rows = [*range(len(x)), 0]
@@ -51,11 +55,16 @@ def verify(content: bytes, guard: FittedGuard, rate: float, x: Tensor) -> None:
     p_values = guard.calibration.p_values(found.score, found.label)
     if not np.array_equal(found.p_value, p_values) or not np.array_equal(found.flagged, p_values <= rate):
         raise _mismatch("its p-values are not those of the calibration")
+    for column in ("disputed", "second_label"):
+        if (ours := getattr(found, column)) is not None and (
+            ours == getattr(expected, column)[rows]
+        ).mean() < _MOST:
+            raise _mismatch(f"its {column} is another")
     if not of_broken.flagged.all():
         raise _mismatch("it passes an image that holds NaN")
 
 
-def _verdicts(content: bytes, batches: list[Tensor]) -> list[Verdicts]:
+def _verdicts(content: bytes, batches: list[Tensor], names: list[str]) -> list[Verdicts]:
     try:
         session = Session(content)
         runs = [session(batch) for batch in batches]
@@ -65,8 +74,9 @@ def _verdicts(content: bytes, batches: list[Tensor]) -> list[Verdicts]:
         ) from error
 
     verdicts = []
-    for label, score, p_value, flagged in runs:
-        verdicts.append(Verdicts(label.numpy(), score.numpy(), p_value.numpy(), flagged.numpy()))
+    for outputs in runs:
+        columns: dict[str, Any] = {name: values.numpy() for name, values in zip(names, outputs, strict=True)}
+        verdicts.append(Verdicts(**columns))
 
     return verdicts
 
@@ -87,7 +97,9 @@ def _check_scores(found: np.ndarray, expected: np.ndarray, guard: FittedGuard) -
     scales = score_scale(expected, clean_scores) + clean_scores.std()
 
     models = filter(None, (guard.classifier, guard.classifier.witness))
-    typical = _TYPICAL_ERROR_IN_FEW_BITS if any(model.is_coarse for model in models) else _TYPICAL_ERROR
+    typical = (
+        _TYPICAL_ERROR_IN_FEW_BITS if any(model.backend.is_coarse for model in models) else _TYPICAL_ERROR
+    )
 
     # The high scores count apart, since only they may come from a detector's later stages.
     is_close = differences <= typical * scales

@@ -45,8 +45,8 @@ class Calibration:
         """For new images with these scores and predicted classes."""
         p_values = conformal.p_values(self.scores, scores)
         for label, own in self.uneven.items():
-            rows = (labels == label) & (scores <= own[-1])  # beyond that, the class has nothing to tell
-            p_values[rows] = np.maximum(p_values[rows], conformal.p_values(own, scores[rows]) / _UNEVEN)
+            rows = labels == label
+            p_values[rows] = at_least_within(own, scores[rows], p_values[rows], _UNEVEN)
 
         if self.labels is None:
             return p_values
@@ -91,6 +91,18 @@ class Calibration:
 
         members = pooled[self.labels] if pooled[label] else self.labels == label
         return ClassGroup(self.scores[members], bool(pooled[label]), lowest_rate)
+
+
+def at_least_within(
+    own: np.ndarray, scores: np.ndarray, p_values: np.ndarray, times: float = 1
+) -> np.ndarray:
+    """Raised, so that images like those with the ``own`` scores are flagged ``times`` the rate at most.
+
+    Beyond the highest of those scores, they have nothing to tell.
+    """
+    within = conformal.p_values(own, scores) / times
+
+    return np.where(scores <= own[-1], np.maximum(p_values, within), p_values)
 
 
 def _pooled_classes(sizes: np.ndarray, smallest: int) -> np.ndarray:

@@ -1,12 +1,15 @@
 """From a reviewer's marks to the images that a detector may learn from."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import torch
 
+from depthguard.data.batch import Batch
 from depthguard.data.imageset import ImageSet
-from depthguard.data.loading import stream_readings
+from depthguard.data.loading import stream_batches
 from depthguard.data.marks_file import Mark, read_marks
 from depthguard.data.splits import with_sources
 from depthguard.detectors.base import Feedback
@@ -16,20 +19,18 @@ from depthguard.models.classifier import Classifier
 from depthguard.numerics.noise import image_ids
 
 
-def open_feedback(table: Path, classifier: Classifier) -> Feedback:
+def open_feedback(tables: Sequence[Path], classifier: Classifier) -> Feedback:
     """In an order that depends only on the images. A file has a row for each reading, all with one id."""
     marks: dict[int, Mark] = {}
     readings: dict[int, ImageSet] = {}
 
-    for mark in read_marks(table):
-        x = _readings(mark, table, classifier)
+    for mark in chain.from_iterable(map(read_marks, tables)):
+        x = _readings(mark, classifier)
         identity = int(image_ids(x[:1]))
 
         first = marks.setdefault(identity, mark)
         if first.is_attack != mark.is_attack:
-            raise DepthguardError(
-                f"{table}, lines {first.line} and {mark.line} give one image two verdicts: keep one"
-            )
+            raise DepthguardError(f"{first.place} and {mark.place} give one image two verdicts: keep one")
         readings[identity] = ImageSet.of(x, sources=torch.full((len(x),), identity))
 
     images = ImageSet.join([readings[identity] for identity in sorted(readings)])
@@ -61,15 +62,13 @@ def apart_from_calibration(feedback: Feedback, split: Split) -> Feedback:
     )
 
 
-def _readings(mark: Mark, table: Path, classifier: Classifier) -> torch.Tensor:
+def _readings(mark: Mark, classifier: Classifier) -> torch.Tensor:
     try:
-        batches = list(stream_readings(mark.path, classifier))
+        batch = Batch.join(stream_batches(mark.path, classifier))
     except DepthguardError as error:
-        raise DepthguardError(f"{table}, line {mark.line}: {error}") from error
+        raise DepthguardError(f"{mark.place}: {error}") from error
 
-    if sum(sum(batch.is_first) for batch in batches) > 1:
-        raise DepthguardError(
-            f"{table}, line {mark.line}: {mark.path} holds several images; mark one file each"
-        )
+    if len(batch.inputs) > 1:
+        raise DepthguardError(f"{mark.place}: {mark.path} holds several images; mark one file each")
 
-    return torch.cat([batch.x.cpu() for batch in batches])
+    return batch.pixels.cpu()

@@ -8,12 +8,15 @@ from torch import Tensor
 from depthguard.detectors.base import Detector
 from depthguard.errors import warn
 from depthguard.guard.calibration import Calibration
-from depthguard.guard.protection import Sparing
-from depthguard.models.classifier import Classifier, Source
-from depthguard.models.fingerprint import fingerprint
+from depthguard.guard.scorer import Scorer, Tails
+from depthguard.models.backend import Source
+from depthguard.models.classifier import Classifier
+from depthguard.models.fingerprint import fingerprint, has_fingerprint
+from depthguard.models.guarded import GuardedModel
 from depthguard.models.outputs import Outputs
 from depthguard.models.patterns import answers_alike, pattern_logits
 from depthguard.models.preprocessing import Preprocessing
+from depthguard.numerics.conformal import check_rate, images_needed
 
 
 @dataclass
@@ -39,13 +42,24 @@ class ModelFacts:
             n_classes=profile.n_classes,
             classes=classifier.classes,
             preprocessing=classifier.preprocessing,
-            source=classifier.source,
+            source=classifier.backend.source,
             accuracy=accuracy,
             outputs=Outputs(
                 profile.output, bool(classifier.outputs.probabilities), classifier.outputs.features
             ),
             patterns=_repeatable_patterns(classifier),
         )
+
+    def describes(self, classifier: Classifier) -> bool:
+        """A model is known by what it computes, since a library's upgrade may rename and reorder its weights.
+
+        Where the weights are the same as well, the outputs may differ by more, as on another device.
+        """
+        has_weights = has_fingerprint(classifier.model, self.fingerprint)
+        if self.patterns is None:
+            return has_weights
+
+        return answers_alike(classifier, self.patterns, strictly=not has_weights)
 
 
 def _repeatable_patterns(classifier: Classifier) -> Tensor | None:
@@ -72,6 +86,17 @@ class PerClass:
 
 
 @dataclass
+class Disputes:
+    """What the second verdict needs, beside the detector."""
+
+    tails: Tails  # see ``Scorer``
+    # The sorted dispute scores of the calibration images that the model has right, and of the others.
+    # Both are empty if those had no labels.
+    right: Tensor
+    wrong: Tensor
+
+
+@dataclass
 class Record:
     """All that a guard file holds beside the detector."""
 
@@ -89,6 +114,10 @@ class Record:
     # By index, the scores of the classes that one threshold would flag too often.
     uneven: dict[str, Tensor] = field(default_factory=dict)
     protected: tuple[int, ...] = ()
+    cutoff: float | None = None
+    disputes: Disputes | None = None  # a guard of an earlier release has none
+    # The sorted scores of calibration images, each read in several ways, as a tagged or transparent file is.
+    several_readings: Tensor | None = None
 
     @property
     def protected_names(self) -> list[str]:
@@ -98,7 +127,7 @@ class Record:
 
 @dataclass(frozen=True)
 class FittedGuard:
-    classifier: Classifier  # reads images as the fit did, and carries any witness: always score through this
+    classifier: GuardedModel  # reads images as the fit did: always score through this
     detector: Detector
     record: Record
 
@@ -106,13 +135,30 @@ class FittedGuard:
     def calibration(self) -> Calibration:
         return calibration_of(self.record)
 
-    @property
-    def scorer(self) -> Detector:
-        """The detector, with the rule for any protected classes. Verdicts come from its scores."""
-        if not self.record.protected:
-            return self.detector
+    def checked_rate(self, fpr: float) -> float:
+        return check_rate(fpr, len(self.record.calibration))
 
-        return Sparing(self.detector, self.record.protected, float(self.record.calibration[0]))
+    @property
+    def dispute_calibration(self) -> Calibration | None:
+        """None for a guard that cannot tell, since it has no labelled calibration images."""
+        disputes = self.record.disputes
+        if disputes is None or not len(disputes.right):
+            return None
+
+        return Calibration(disputes.right.numpy(), self.record.model.n_classes)
+
+    def disputes_at(self, fpr: float) -> Calibration | None:
+        """That calibration, if it has images enough for this rate."""
+        calibration = self.dispute_calibration
+
+        return calibration if calibration and len(calibration.scores) >= images_needed(fpr) else None
+
+    @property
+    def scorer(self) -> Scorer:
+        """Verdicts come from its scores, and not from the bare detector's."""
+        disputes = self.record.disputes
+
+        return Scorer(self.detector, disputes.tails if disputes else {}, float(self.record.calibration[0]))
 
 
 def calibration_of(record: Record) -> Calibration:

@@ -13,21 +13,20 @@ from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import open_adversarial, open_images, predictions, with_ids, with_labels
 from depthguard.data.splits import shuffled
 from depthguard.detectors.base import Detector, Feedback, FitContext
-from depthguard.detectors.fusion.detector import FusionClean
 from depthguard.detectors.registry import parse_detector
 from depthguard.errors import DepthguardError, warn
 from depthguard.guard import refit
-from depthguard.guard.calibration import uneven_classes
+from depthguard.guard.calibrating import calibrated
 from depthguard.guard.coverage import warn_of_few_classes
 from depthguard.guard.feedback import apart_from_calibration, open_feedback, without_marked_attacks
 from depthguard.guard.file.stored import StoredGuard
-from depthguard.guard.fitted import FittedGuard, ModelFacts, PerClass, Record
-from depthguard.guard.scoring import calibration_scores
+from depthguard.guard.fitted import Disputes, FittedGuard, ModelFacts, Record
+from depthguard.guard.scorer import fit_tails
 from depthguard.guard.splitting import Split, distinct_images, split_holdout, usable_attacks
-from depthguard.guard.witness import check_agreement, is_a_backbone, paired, sized_backbone
-from depthguard.models.classifier import Classifier
-from depthguard.models.preprocessing import Shape
-from depthguard.models.stand_ins import SAMPLE_SIZE, check_gradient_source
+from depthguard.guard.witness import as_backbone, check_agreement, is_a_backbone, paired, sized_backbone
+from depthguard.models.classifier import Classifier, for_shape
+from depthguard.models.guarded import GuardedModel
+from depthguard.models.stand_ins import SAMPLE_SIZE, check_gradient_source, stand_in_for, with_stand_in
 from depthguard.numerics import conformal
 from depthguard.numerics.likeness import grouping_levels
 from depthguard.numerics.noise import derive_key
@@ -48,9 +47,10 @@ class FitSettings:
     per_class: bool
     witness: Classifier | None
     protect: list[str]
+    cutoff: float | None
     withheld: frozenset[str]
     cache: Path | None
-    feedback: Path | None
+    feedback: list[Path]
     like: StoredGuard | None
 
 
@@ -58,35 +58,39 @@ def fit_guard(
     classifier: Classifier, settings: FitSettings, holdout: Any, reference: Any, adversarial: Any
 ) -> FittedGuard:
     kind, options = parse_detector(settings.spec)
-    if settings.feedback is not None and not kind.uses_feedback:
+    if settings.feedback and not kind.uses_feedback:
         raise DepthguardError(
             f"{settings.spec} cannot learn from marks: use fusion, or leave the feedback out"
         )
 
     with classifier.in_use():
         images = with_ids(open_images(holdout, classifier))
-    classifier = _with_witness_if_used(classifier, images.shape, kind, settings).for_shape(images.shape)
-    classifier = protecting(classifier, settings.protect, images.shape)
 
-    with classifier.in_use():
-        feedback = open_feedback(settings.feedback, classifier) if settings.feedback else None
+    preprocessing = classifier.preprocessing.for_shape(images.shape)
+    resize = preprocessing.resize and preprocessing.resize.remembering_pixels()
+    classifier = classifier.replace(preprocessing=replace(preprocessing, resize=resize))
+
+    model = protecting(classifier, settings.protect, settings.cutoff, images.shape)
+    model = model.replace(witness=_witness_if_used(model, kind, settings))
+
+    with model.in_use():
+        feedback = open_feedback(settings.feedback, model) if settings.feedback else None
         images = without_marked_attacks(images, feedback) if feedback else images
-        split = _split(images, reference, classifier, kind, settings)
-        earlier = _earlier_guard(classifier, split, kind, settings)
+        split = _split(images, reference, model, kind, settings)
+        earlier = _earlier_guard(model, split, kind, settings)
         split = refit.apart_from(earlier.record, split) if earlier else split
         feedback = feedback and apart_from_calibration(feedback, split)
 
         # What may be wrong with the models shows before the long work.
-        model = _model_facts(classifier, split.calibration)
-        _warn_of_low_accuracy(model)
-        warn_of_few_classes(split.calibration, classifier)
-        check_gradient_source(classifier, split.fitting[:SAMPLE_SIZE].batches(classifier))
-        classifier, witness = _with_witness_settled(classifier, split, earlier)
+        facts = _model_facts(model, split.calibration)
+        _warn_of_low_accuracy(facts)
+        warn_of_few_classes(split.calibration, model)
+        check_gradient_source(model, split.fitting[:SAMPLE_SIZE].batches(model))
+        model, witness_facts = _with_witness_settled(model, split, earlier)
 
-        attacked = _users_attacks(adversarial, classifier, kind, split, settings)
-        context = _context(classifier, split, attacked, feedback, earlier, settings)
-        detector = kind.fit(context, **options)
-        scores, labels = calibration_scores(detector, classifier, split.calibration)
+        attacked = _users_attacks(adversarial, model, kind, split, settings)
+        detector = kind.fit(_context(model, split, attacked, feedback, earlier, settings), **options)
+        disputes = Disputes(fit_tails(detector, model, split.fitting), torch.empty(0), torch.empty(0))
 
     ids = {part: members.ids for part, members in vars(split).items()}
     if attacked is not None:
@@ -97,24 +101,22 @@ def fit_guard(
         known_before = refit.learnt_from(earlier.record)
         ids["earlier"] = known_before[~torch.isin(known_before, torch.cat(list(ids.values())))]
 
-    per_class = _per_class(labels, settings.fpr) if settings.per_class else None
-    uneven = {} if settings.per_class else _uneven(scores, labels, settings.fpr)
-    likeness = measure_likeness(images, settings.seed)
-
     record = Record(
         settings.spec,
         settings.fpr,
         settings.seed,
-        model,
-        scores,
-        ids,
-        per_class,
-        witness,
-        likeness,
-        uneven,
-        classifier.protected,
+        facts,
+        calibration=torch.empty(0),
+        images=ids,
+        witness=witness_facts,
+        likeness=measure_likeness(images, settings.seed),
+        protected=model.protected,
+        cutoff=model.cutoff,
+        disputes=disputes,
     )
-    return FittedGuard(classifier, detector, record)
+    record, _ = calibrated(record, detector, model, split.calibration, per_class=settings.per_class)
+
+    return FittedGuard(model, detector, record)
 
 
 def recalibrate(guard: FittedGuard, data: Any, fpr: float, per_class: bool) -> tuple[FittedGuard, Tensor]:
@@ -132,56 +134,46 @@ def recalibrate(guard: FittedGuard, data: Any, fpr: float, per_class: bool) -> t
     images = images[~used]
 
     fpr = conformal.check_rate(fpr, len(images))
-    scores, labels = calibration_scores(guard.detector, guard.classifier, images)
+    record = replace(record, fpr=fpr, likeness=measure_likeness(given, record.seed))
+    record, labels = calibrated(record, guard.detector, guard.classifier, images, per_class=per_class)
 
-    renewed = replace(
-        record,
-        fpr=fpr,
-        calibration=scores,
-        images=record.images | {"calibration": images.ids},
-        per_class=_per_class(labels, fpr) if per_class else None,
-        uneven={} if per_class else _uneven(scores, labels, fpr),
-        likeness=measure_likeness(given, record.seed),
-    )
-    return replace(guard, record=renewed), labels
+    return replace(guard, record=record), labels
 
 
-def _with_witness_if_used(
-    classifier: Classifier, shape: Shape, kind: type[Detector], settings: FitSettings
-) -> Classifier:
+def _witness_if_used(model: Classifier, kind: type[Detector], settings: FitSettings) -> Classifier | None:
     if settings.witness is None:
-        return classifier.with_witness(None)
-
+        return None
     if not kind.uses_witness:
         warn(f"{settings.spec} asks for no second opinion, so the witness is not used")
-        return classifier.with_witness(None)
+        return None
 
-    both = paired(classifier, settings.witness)
-    assert both.witness is not None
-    if is_a_backbone(both.witness, shape, classifier.profile(shape).n_classes):
-        return both.with_witness(both.witness.as_backbone())
+    witness = paired(model, settings.witness)
+    shape = model.preprocessing.shape
 
-    return both
+    if is_a_backbone(witness, shape, model.profile(shape).n_classes):
+        return as_backbone(witness)
+
+    return for_shape(witness, shape)
 
 
 def _with_witness_settled(
-    classifier: Classifier, split: Split, earlier: StoredGuard | None
-) -> tuple[Classifier, ModelFacts | None]:
+    model: GuardedModel, split: Split, earlier: StoredGuard | None
+) -> tuple[GuardedModel, ModelFacts | None]:
     """A backbone gets its size, and a witness with a head must have the model's classes."""
-    witness = classifier.witness
+    witness = model.witness
     if witness is None:
-        return classifier, None
+        return model, None
 
     if not witness.outputs.features:
-        check_agreement(classifier, witness, split.fitting)
-        return classifier, _model_facts(witness, split.calibration)
+        check_agreement(model, witness, split.fitting)
+        return model, _model_facts(witness, split.calibration)
 
     if earlier is not None and earlier.record.witness is not None:
-        backbone = witness.for_shape(earlier.record.witness.preprocessing.shape)
+        backbone = for_shape(witness, earlier.record.witness.preprocessing.shape)
     else:
-        backbone = sized_backbone(classifier, witness, split.reference)
+        backbone = sized_backbone(model, witness, split.reference)
 
-    return classifier.with_witness(backbone), ModelFacts.of(backbone, accuracy=None)
+    return model.replace(witness=backbone), ModelFacts.of(backbone, accuracy=None)
 
 
 def _split(
@@ -198,9 +190,9 @@ def _split(
 
 
 def _earlier_guard(
-    classifier: Classifier, split: Split, kind: type[Detector], settings: FitSettings
+    classifier: GuardedModel, split: Split, kind: type[Detector], settings: FitSettings
 ) -> StoredGuard | None:
-    if settings.like is None or not issubclass(kind, FusionClean) or settings.withheld:
+    if settings.like is None or not kind.uses_earlier or settings.withheld:
         return None
 
     obstacle = refit.obstacle(settings.like.record, classifier, split, settings.spec, settings.seed)
@@ -226,7 +218,7 @@ def _users_attacks(
 
 
 def _context(
-    classifier: Classifier,
+    classifier: GuardedModel,
     split: Split,
     attacked: ImageSet | None,
     feedback: Feedback | None,
@@ -237,7 +229,7 @@ def _context(
         _make_cache(settings.cache)
 
     return FitContext(
-        classifier.with_stand_in(None),
+        with_stand_in(classifier, None),
         clean=with_labels(split.fitting, classifier),
         reference=with_labels(split.reference, classifier) if len(split.reference) else split.reference,
         adversarial=attacked,
@@ -248,7 +240,7 @@ def _context(
         earlier=earlier.detector(classifier.device) if earlier else None,
         withheld=settings.withheld,
         cache=settings.cache,
-        stand_in=classifier.stand_in_for(split.fitting[:1].load(classifier.device)),
+        stand_in=stand_in_for(classifier, split.fitting[:1].load(classifier.device)),
     )
 
 
@@ -260,16 +252,6 @@ def _make_cache(folder: Path) -> None:
         raise DepthguardError(
             f"cannot use {folder} as the cache ({error.strerror}): give a folder"
         ) from error
-
-
-def _per_class(labels: Tensor, fpr: float) -> PerClass:
-    return PerClass(labels, fewest=conformal.images_needed(fpr))
-
-
-def _uneven(scores: Tensor, labels: Tensor, fpr: float) -> dict[str, Tensor]:
-    return {
-        str(label): scores[labels == label] for label in uneven_classes(scores.numpy(), labels.numpy(), fpr)
-    }
 
 
 def _model_facts(classifier: Classifier, images: ImageSet) -> ModelFacts:

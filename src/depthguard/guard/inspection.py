@@ -5,6 +5,7 @@ from typing import Any
 from depthguard.detectors.base import Detector
 from depthguard.guard.file.stored import checksum
 from depthguard.guard.fitted import ModelFacts, Record, calibration_of
+from depthguard.numerics import conformal
 from depthguard.numerics.likeness import likeness_of
 
 
@@ -19,11 +20,25 @@ def describe(record: Record, detector: Detector) -> dict[str, Any]:
         "per_class": record.per_class and _per_class(record),
         "uneven": sorted(map(int, record.uneven)),
         "protected": record.protected_names,
+        "cutoff": record.cutoff,
+        "disputes": _disputes(record),
         "likeness": None if record.likeness is None else likeness_of(record.likeness.numpy()),
         "model": _model(record.model),
         "witness": record.witness and _model(record.witness),
         "details": detector.describe(),
     }
+
+
+def _disputes(record: Record) -> dict[str, int] | None:
+    """Counts among the calibration images, at the guard's rate. None if it cannot tell."""
+    disputes = record.disputes
+    if disputes is None or len(disputes.right) < conformal.images_needed(record.fpr):
+        return None
+
+    threshold = conformal.threshold(disputes.right.numpy(), record.fpr)
+    right, wrong = (int((scores > threshold).sum()) for scores in (disputes.right, disputes.wrong))
+
+    return {"images": len(disputes.right) + len(disputes.wrong), "disputed": right + wrong, "wrong": wrong}
 
 
 def _per_class(record: Record) -> dict[str, Any]:

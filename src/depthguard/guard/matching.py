@@ -5,56 +5,54 @@ from dataclasses import replace
 from depthguard.errors import DepthguardError, warn
 from depthguard.guard.file.stored import StoredGuard
 from depthguard.guard.fitted import FittedGuard, ModelFacts, Record
-from depthguard.guard.remembered import load_same, must_be_named, unnamed_function
+from depthguard.guard.remembered import load_remembered, must_be_named, unnamed_function
 from depthguard.guard.witness import paired
-from depthguard.models.classifier import Classifier, Source
-from depthguard.models.description import Description, Role
+from depthguard.models.backend import Source
+from depthguard.models.classifier import Classifier, require_classifier
+from depthguard.models.description import Description, Device, Role
+from depthguard.models.endpoints import Unavailable
 from depthguard.models.fingerprint import has_fingerprint
-from depthguard.models.hub_resizing import Library
+from depthguard.models.guarded import GuardedModel
+from depthguard.models.options import same_values
 from depthguard.models.outputs import Outputs, SeveralOutputs
-from depthguard.models.patterns import answers_alike
 from depthguard.models.picture_functions import OwnFunction
-from depthguard.models.preprocessing import same_values
 from depthguard.models.resizing import Resize
 
 
-def restore(stored: StoredGuard, classifier: Classifier | None, witness: Classifier | None) -> FittedGuard:
+def restore(
+    stored: StoredGuard, classifier: Classifier | None, witness: Classifier | None, device: Device = "cpu"
+) -> FittedGuard:
     """Join a guard file with its models. One that is not given is loaded from what the file remembers."""
     record = stored.record
     if classifier is None:
-        classifier = load_same(record.model, "model", stored.path, Description(), "cpu")
-    matched = _matched(record.model, "model", classifier).with_protected(record.protected)
+        classifier = load_remembered(record.model, "model", stored.path, Description(), device)
+    matched = _matched(record.model, "model", classifier)
 
-    if record.witness is None:
-        if witness is not None:
-            warn(f"{stored.path} was fitted without a witness, so the witness is not used")
-        matched = matched.with_witness(None)
-    else:
-        witness = witness or classifier.witness
-        if witness is None:
-            witness = load_same(record.witness, "witness", stored.path, Description(), matched.device)
-        matched = paired(matched, _matched(record.witness, "witness", witness))
+    if record.witness is not None:
+        witness = witness or load_remembered(
+            record.witness, "witness", stored.path, Description(), matched.device
+        )
+        witness = paired(matched, _matched(record.witness, "witness", witness))
+    elif witness is not None:
+        warn(f"{stored.path} was fitted without a witness, so the witness is not used")
+        witness = None
 
-    return FittedGuard(matched, stored.detector(matched.device), record)
+    model = GuardedModel(matched, witness, record.protected, record.cutoff)
+    return FittedGuard(model, stored.detector(matched.device), record)
 
 
-def as_loaded(record: Record, classifier: Classifier) -> Record:
+def as_loaded(record: Record, classifier: GuardedModel) -> Record:
     """The record to save: with the places where its models were found, and the depth that is in use."""
     witness = record.witness
     if witness is not None and classifier.witness is not None:
-        witness = replace(witness, source=_current_source(witness.source, classifier.witness.source))
+        witness = replace(witness, source=_current_source(witness.source, classifier.witness.backend.source))
 
     model = replace(
         record.model,
-        source=_current_source(record.model.source, classifier.source),
+        source=_current_source(record.model.source, classifier.backend.source),
         preprocessing=classifier.preprocessing,
     )
     return replace(record, model=model, witness=witness)
-
-
-def require_classifier(model: object, role: Role) -> None:
-    if not isinstance(model, Classifier):
-        raise DepthguardError(f"got a {type(model).__name__}: wrap the {role} in depthguard.Classifier")
 
 
 def _current_source(remembered: Source | None, used: Source | None) -> Source | None:
@@ -66,35 +64,51 @@ def _current_source(remembered: Source | None, used: Source | None) -> Source | 
 
 
 def _matched(facts: ModelFacts, role: Role, classifier: Classifier) -> Classifier:
-    """A wrapper with the guard's preprocessing around the same model. Another model is refused."""
+    """The same model, read as the guard reads it. Another model, or another option, is refused."""
     require_classifier(classifier, role)
-    if not has_fingerprint(classifier.model, facts.fingerprint):
-        raise DepthguardError(
-            f"this guard was fitted on a {role} with other weights (the fingerprints differ): "
-            f"name the same with --{role} and --weights, in the same precision and format, "
-            "or fit a new guard with fit --like"
-        )
 
+    # An earlier release took a function's BGR for RGB, and a guard of that time still does.
+    given = classifier.preprocessing
+    stored = facts.preprocessing.resize
+    if isinstance(stored, OwnFunction) and isinstance(given.resize, OwnFunction) and not stored.by_colours:
+        assert given.resize.measured is not None
+        if given.resize.measured.gives_bgr or given.resize.measured.normalisation:
+            classifier = classifier.replace(preprocessing=replace(given, mean=None, std=None, bgr=False))
     _check_normalisation(facts, role, classifier)
-    _check_options(facts, role, classifier)
 
     # The depth belongs to the images at hand, which may come from another sensor.
     bits = classifier.preprocessing.bits or facts.preprocessing.bits
-
-    matched = classifier.with_outputs(facts.outputs)
-    matched.preprocessing = replace(
-        facts.preprocessing, bits=bits, resize=_matched_resize(facts, role, classifier)
+    matched = classifier.replace(
+        preprocessing=replace(
+            facts.preprocessing, bits=bits, resize=_matched_resize(facts, role, classifier)
+        ),
+        outputs=replace(facts.outputs, classes=classifier.classes or facts.classes),
     )
-    matched.classes = classifier.classes or facts.classes
-    matched.outputs = _stored_outputs(matched)
 
-    if facts.patterns is not None and not answers_alike(matched, facts.patterns):
-        raise DepthguardError(
-            f"this guard was fitted on a {role} that gives other outputs on the same images: "
-            "load the same code and weights, or fit a new guard"
-        )
+    try:
+        matched = matched.replace(outputs=_stored_outputs(matched))
+    except DepthguardError as error:
+        if has_fingerprint(classifier.model, facts.fingerprint) or isinstance(error, Unavailable):
+            raise
+        raise _other_weights(role) from error
 
-    return matched
+    _check_options(facts, role, classifier, matched)
+    if facts.describes(matched):
+        return matched
+    if not has_fingerprint(classifier.model, facts.fingerprint):
+        raise _other_weights(role)
+
+    raise DepthguardError(
+        f"this guard was fitted on a {role} that gives other outputs on the same images: "
+        "load the same code and weights, or fit a new guard"
+    )
+
+
+def _other_weights(role: Role) -> DepthguardError:
+    return DepthguardError(
+        f"this guard was fitted on a {role} with other weights (the fingerprints differ): name the same with "
+        f"--{role} and --weights, in the same precision and format, or fit a new guard with fit --like"
+    )
 
 
 def _stored_outputs(classifier: Classifier) -> Outputs:
@@ -119,6 +133,8 @@ def _matched_resize(facts: ModelFacts, role: Role, classifier: Classifier) -> Re
     if isinstance(fitted, OwnFunction):
         if not isinstance(given, OwnFunction) or given.measured is None:
             raise unnamed_function(fitted)
+
+        given = given.measured_as(fitted)
         if not given.agrees_with(fitted):
             raise DepthguardError(
                 f"this guard was fitted with {fitted}, and the one given makes other pixels: "
@@ -132,8 +148,7 @@ def _matched_resize(facts: ModelFacts, role: Role, classifier: Classifier) -> Re
             "give the same, leave it out, or fit a new guard"
         )
 
-    if isinstance(fitted, Library):
-        _ = fitted.measured  # a missing library shows now, and not at the first upload
+    fitted.require_same_pixels()  # a missing library shows now too, and not at the first upload
 
     return fitted
 
@@ -149,14 +164,14 @@ def _check_normalisation(facts: ModelFacts, role: Role, classifier: Classifier) 
             )
 
 
-def _check_options(facts: ModelFacts, role: Role, classifier: Classifier) -> None:
+def _check_options(facts: ModelFacts, role: Role, classifier: Classifier, matched: Classifier) -> None:
     """An option that is left out is taken from the guard. One that is given must agree with it."""
     given = classifier.preprocessing
     fitted = facts.preprocessing
     options = [
         ("bgr", given.bgr or None, fitted.bgr),
         ("probabilities", classifier.outputs.probabilities, facts.outputs.probabilities),
-        ("output", classifier.outputs.name, _fitted_output(facts, classifier)),
+        ("output", classifier.outputs.name, matched.profile(fitted.shape).output or classifier.outputs.name),
     ]
 
     for name, value, fitted_value in options:
@@ -165,13 +180,3 @@ def _check_options(facts: ModelFacts, role: Role, classifier: Classifier) -> Non
                 f"this guard's {role} was fitted with {name}={fitted_value}, not {value}: "
                 "leave that out, or fit a new guard"
             )
-
-
-def _fitted_output(facts: ModelFacts, classifier: Classifier) -> str | None:
-    """A guard that names no output reads the one that a dry run chooses."""
-    if facts.outputs.name is not None or classifier.outputs.name is None:
-        return facts.outputs.name
-
-    unnamed = classifier.with_outputs(facts.outputs).for_shape(facts.preprocessing.shape)
-    chosen = unnamed.with_outputs(_stored_outputs(unnamed)).profile(facts.preprocessing.shape).output
-    return chosen or classifier.outputs.name

@@ -1,16 +1,18 @@
 """What a new fit may take over from an earlier guard: whatever does not depend on the model."""
 
+from collections.abc import Set
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from depthguard.data.imageset import ImageSet
+from depthguard.errors import DepthguardError
+from depthguard.guard.file.stored import StoredGuard
 from depthguard.guard.fitted import Record
-from depthguard.guard.splitting import Split
-from depthguard.models.classifier import Classifier
-from depthguard.models.fingerprint import has_fingerprint
-from depthguard.models.patterns import answers_alike
+from depthguard.guard.splitting import Split, reference_from_holdout
+from depthguard.models.classifier import Classifier, for_shape
+from depthguard.models.guarded import GuardedModel
 
 _MOST_MOVED = 0.1  # of the calibration images
 
@@ -19,7 +21,23 @@ def learnt_from(record: Record) -> Tensor:
     return torch.cat([ids for part, ids in record.images.items() if part != "calibration"]).unique()
 
 
-def obstacle(earlier: Record, classifier: Classifier, split: Split, spec: str, seed: int) -> str | None:
+def require_same_data(earlier: StoredGuard, given: Set[str]) -> None:
+    """A guard does not hold what it learnt from, and one that is fitted without that is weaker."""
+    images = earlier.record.images
+    had: set[str] = {part for part in ("adversarial", "feedback") if part in images}
+
+    n_reference = len(images.get("reference", ()))
+    if n_reference not in (0, reference_from_holdout(n_reference + len(images["fitting"]))):
+        had.add("reference")
+
+    if missing := sorted(had - given):
+        raise DepthguardError(
+            f"{earlier.path} also learnt from {' and '.join(f'--{part}' for part in missing)}, which it does "
+            "not hold: give that again, or --force (force=True) for a weaker guard"
+        )
+
+
+def obstacle(earlier: Record, classifier: GuardedModel, split: Split, spec: str, seed: int) -> str | None:
     """Why nothing can be taken over, if that is so."""
     model = earlier.model
     preprocessing = classifier.preprocessing
@@ -61,9 +79,5 @@ def _has_same_witness(earlier: Record, witness: Classifier | None) -> bool:
     normalisations = {
         (side.mean, side.std, side.bgr) for side in (facts.preprocessing, witness.preprocessing)
     }
-    if len(normalisations) > 1 or not has_fingerprint(witness.model, facts.fingerprint):
-        return False
 
-    return facts.patterns is None or answers_alike(
-        witness.for_shape(facts.preprocessing.shape), facts.patterns
-    )
+    return len(normalisations) == 1 and facts.describes(for_shape(witness, facts.preprocessing.shape))

@@ -2,13 +2,13 @@
 
 import os
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from depthguard.errors import DepthguardError
 from depthguard.guard.fitted import ModelFacts
+from depthguard.models.backend import Source
 from depthguard.models.checkpoints import SeveralCopies
-from depthguard.models.classifier import Classifier, Source
+from depthguard.models.classifier import Classifier
 from depthguard.models.description import Description, Device, Role, errors_of
 from depthguard.models.hub_resizing import Library
 from depthguard.models.locations import kind_of, moved
@@ -19,57 +19,59 @@ from depthguard.models.sources import build
 _CODE = {"factory": "Python code", "file": "TorchScript code", "address": "behind an address"}
 
 
-def load_same(
-    facts: ModelFacts, role: Role, guard_file: Path, given: Description, device: Device
+def load_remembered(
+    facts: ModelFacts,
+    role: Role,
+    guard_file: Path,
+    given: Description,
+    device: Device,
+    *,
+    to_refit: bool = False,
 ) -> Classifier:
-    """To open the guard, which then refuses whatever differs from its fit."""
-    if given.size not in (None, facts.preprocessing.size):
-        raise DepthguardError(
-            f"this guard was fitted at the size {facts.preprocessing.size}: leave --size out"
-        )
+    """To open the guard, which then refuses whatever differs from its fit, or to fit a new one like it."""
+    options = given.options
+    preprocessing = facts.preprocessing
+    outputs = replace(facts.outputs, classes=facts.classes)
 
-    source = _source(facts.source, role, guard_file, given)
-    with errors_of(role):
-        built = partial(build, source.name, device=device, trusts_logits=not facts.outputs.probabilities)
-        try:
-            classifier = built(source.weights)
-        except SeveralCopies as error:  # a stored guard that names none was fitted on the raw weights
-            classifier = built(f"{source.weights}:{error.keys[0]}")
-
-        classifier.preprocessing = facts.preprocessing
-        classifier.outputs = facts.outputs
-        classifier.classes = facts.classes
-
-        return given.applied_to(classifier)
-
-
-def load_like(
-    facts: ModelFacts, role: Role, guard_file: Path, given: Description, device: Device
-) -> Classifier:
-    """To fit a new guard. Another hub model brings its own preprocessing and class names."""
+    # Another hub model brings its own preprocessing and class names.
     is_hub = given.source is not None and kind_of(given.source) in ("timm", "hf")
-    if is_hub and (facts.source is None or facts.source.name != str(given.source).strip()):
+    if to_refit and is_hub and (facts.source is None or facts.source.name != str(given.source).strip()):
         return given.load(role, device)
+    if not to_refit and options.size not in (None, preprocessing.size):
+        raise DepthguardError(f"this guard was fitted at the size {preprocessing.size}: leave --size out")
 
-    fitted = facts.preprocessing
-    if isinstance(fitted.resize, OwnFunction) and given.preprocess is None and given.resize is None:
-        raise unnamed_function(fitted.resize)
+    _require_named(facts, role, given, may_resize=to_refit)
+    source = _source(facts.source, guard_file, given)
 
-    source = _source(facts.source, role, guard_file, given)
     with errors_of(role):
-        classifier = build(source.name, source.weights, device, trusts_logits=given.probabilities is False)
+        trusts_logits = options.probabilities is False if to_refit else not outputs.probabilities
+        try:
+            built = build(source.name, source.weights, device, trusts_logits=trusts_logits)
+        except SeveralCopies as error:
+            if to_refit:
+                raise
+            # A stored guard that names none was fitted on the raw weights.
+            built = build(
+                source.name, f"{source.weights}:{error.keys[0]}", device, trusts_logits=trusts_logits
+            )
 
-        # A window only came near what the library does.
-        library = classifier.preprocessing.resize
-        if isinstance(fitted.resize, CentralWindow) and isinstance(library, Library):
-            fitted = replace(fitted, resize=library.at_size(fitted.shape[1:]))
+        if to_refit:
+            # New weights have yet to show that their outputs are logits.
+            outputs = replace(outputs, probabilities=outputs.probabilities or None)
 
-        # New weights have yet to show that their outputs are logits.
-        classifier.preprocessing = fitted
-        classifier.outputs = replace(facts.outputs, probabilities=facts.outputs.probabilities or None)
-        classifier.classes = facts.classes
+            # A window only came near what the library does.
+            library = built.preprocessing.resize
+            if isinstance(preprocessing.resize, CentralWindow) and isinstance(library, Library):
+                preprocessing = replace(preprocessing, resize=library.at_size(preprocessing.shape[1:]))
 
-        return given.applied_to(classifier)
+        # A function settles its own normalisation again.
+        own = preprocessing.resize
+        if isinstance(own, OwnFunction) and options.preprocess is not None and options.mean is None:
+            unsettled = given.applied_to(built, replace(preprocessing, mean=None, std=None), outputs)
+            if unsettled.preprocessing.mean is not None:
+                return unsettled
+
+        return given.applied_to(built, preprocessing, outputs)
 
 
 def must_be_named(source: Source) -> bool:
@@ -84,11 +86,24 @@ def unnamed_function(function: OwnFunction) -> DepthguardError:
     )
 
 
-def _source(remembered: Source | None, role: Role, guard_file: Path, given: Description) -> Source:
+def _require_named(facts: ModelFacts, role: Role, given: Description, *, may_resize: bool) -> None:
+    """One message names all that is missing."""
+    missing = []
+    if given.source is None and (facts.source is None or must_be_named(facts.source)):
+        missing.append(_unnamed_model(facts.source, role))
+
+    resize = facts.preprocessing.resize
+    is_replaced = given.options.preprocess is not None or (may_resize and given.options.resize is not None)
+    if isinstance(resize, OwnFunction) and not is_replaced:
+        missing.append(unnamed_function(resize))
+
+    if missing:
+        raise DepthguardError("; and ".join(map(str, missing)))
+
+
+def _source(remembered: Source | None, guard_file: Path, given: Description) -> Source:
     """What the caller names is taken as it is. What the guard remembers may have moved with it."""
     name = given.source
-    if name is None and (remembered is None or must_be_named(remembered)):
-        raise _unnamed_model(remembered, role)
 
     # The same factory may be reached by another path. The guard's weights go only with that factory.
     if name is not None and (remembered is None or _last_part(remembered.name) != _last_part(name)):

@@ -58,11 +58,16 @@ def split_holdout(
         if len(reference):
             return Split(reference, rest, calibration)
 
-    n_reference = round(_REFERENCE_SHARE * len(rest))
+    n_reference = reference_from_holdout(len(rest))
     if n_reference < smallest_reference:
         n_reference = 0
 
     return Split(rest[:n_reference], rest[n_reference:], calibration)
+
+
+def reference_from_holdout(n_images: int) -> int:
+    """How many of the images that do not calibrate serve as the reference, when none is given."""
+    return round(_REFERENCE_SHARE * n_images)
 
 
 def distinct_images(images: ImageSet, *, fpr: float, seed: int) -> ImageSet:

@@ -11,9 +11,10 @@ from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import predictions, with_labels
 from depthguard.errors import DepthguardError, warn
 from depthguard.models.backbones import as_input
-from depthguard.models.classifier import Classifier
+from depthguard.models.classifier import Classifier, for_shape
 from depthguard.models.fingerprint import fingerprint
 from depthguard.models.patterns import answers_alike, pattern_logits
+from depthguard.models.precision import for_training
 from depthguard.models.preprocessing import Shape
 from depthguard.numerics.linear_head import cross_validated_accuracy
 
@@ -30,16 +31,19 @@ _ACCURACY_TO_SPARE = 0.015
 
 
 def paired(classifier: Classifier, witness: Classifier) -> Classifier:
-    """The classifier, carrying the witness. A witness with no normalisation of its own takes the model's."""
+    """The witness as it serves that model: it sees the same pixels, and may take the same normalisation."""
     if witness.device != classifier.device:
         raise DepthguardError(
             f"the witness is on {witness.device} and the model on {classifier.device}: put both on one device"
         )
 
-    second = witness.with_witness(None).normalised_like(classifier)
-    second.preprocessing = replace(second.preprocessing, resize=None)  # it sees the model's pixels
+    preprocessing = witness.preprocessing.normalised_like(classifier.preprocessing)
 
-    return classifier.with_witness(second)
+    return witness.replace(preprocessing=replace(preprocessing, resize=None))
+
+
+def as_backbone(witness: Classifier) -> Classifier:
+    return witness.replace(outputs=replace(witness.outputs, features=True, classes=None))
 
 
 def is_a_backbone(witness: Classifier, shape: Shape, n_classes: int) -> bool:
@@ -53,7 +57,7 @@ def is_a_backbone(witness: Classifier, shape: Shape, n_classes: int) -> bool:
             return False
 
     with suppress(DepthguardError):
-        width = witness.as_backbone().profile(own_shape).n_classes
+        width = as_backbone(witness).profile(own_shape).n_classes
         return width != n_classes and width >= _FEWEST_FEATURES
 
     return False
@@ -69,7 +73,7 @@ def sized_backbone(classifier: Classifier, backbone: Classifier, reference: Imag
     sides = [side for side in _SIDES if side <= max(_LARGEST_USUAL_SIDE, *reference.shape[1:])]
     shapes = [(channels, side, side) for side in sides if _takes(backbone, (channels, side, side))]
     if len(shapes) < 2 or not len(reference):
-        return backbone.for_shape(shapes[-1] if shapes else (channels, *own_size))
+        return for_shape(backbone, shapes[-1] if shapes else (channels, *own_size))
 
     images = with_labels(reference[:_IMAGES_FOR_SIZE], classifier)
     labels = images.y.to(classifier.device)
@@ -77,13 +81,14 @@ def sized_backbone(classifier: Classifier, backbone: Classifier, reference: Imag
 
     def accuracy(shape: Shape) -> float:
         description = f"Trying the witness at {shape[1]} px"
-        features = images.map(lambda x: backbone(as_input(x, shape)), classifier, description)
+        quick = for_training(for_shape(backbone, shape))
+        features = images.map(lambda x: quick(as_input(x, shape)), classifier, description)
         return cross_validated_accuracy(features, labels, n_classes)
 
     accuracies = {shape: accuracy(shape) for shape in shapes}
     enough = max(accuracies.values()) - _ACCURACY_TO_SPARE
 
-    return backbone.for_shape(next(shape for shape in shapes if accuracies[shape] >= enough))
+    return for_shape(backbone, next(shape for shape in shapes if accuracies[shape] >= enough))
 
 
 def _takes(backbone: Classifier, shape: Shape) -> bool:

@@ -1,5 +1,7 @@
 """A statistic on the scale of −log p, so that unlike tests can share a false-alarm rate."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +9,7 @@ from torch import Tensor
 
 _LEVELS = (0.9, 0.5, 0.25, 0.12, 0.06, 0.03, 0.015, 0.007)
 _FEWEST_BEYOND = 5  # ordinary values beyond a knot, for it to be trusted
+_SHARPNESS = 4.0  # of the smooth maximum
 
 
 @dataclass
@@ -31,6 +34,18 @@ class TailProbability:
         return cls(knots, heights)
 
     def __call__(self, values: Tensor) -> Tensor:
-        piece = torch.bucketize(values.detach().contiguous(), self.knots[1:-1])
-        slopes = self.heights.diff() / self.knots.diff()
-        return self.heights[piece] + slopes[piece] * (values - self.knots[piece])
+        knots = self.knots.to(values.device)
+        heights = self.heights.to(values.device)
+
+        piece = torch.bucketize(values.detach().contiguous(), knots[1:-1])
+        slopes = heights.diff() / knots.diff()
+        return heights[piece] + slopes[piece] * (values - knots[piece])
+
+
+def smallest_p(
+    statistics: Mapping[str, Tensor], tails: Mapping[str, TailProbability], shares: Mapping[str, float]
+) -> Tensor:
+    """Several tests as one: the largest of their −log(p / share), smoothed."""
+    surprises = [tails[name](value) + math.log(shares[name]) for name, value in statistics.items()]
+
+    return (_SHARPNESS * torch.stack(surprises)).logsumexp(0) / _SHARPNESS

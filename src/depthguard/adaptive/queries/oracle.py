@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from depthguard.adaptive.defence import Defence
+from depthguard.adaptive.defence import HEADROOM, Defence
+from depthguard.api.guard import Guard, fitted
 from depthguard.attacks.direction import merged_logits
 from depthguard.attacks.problem import CLEARANCE, margin
-from depthguard.guard.guard import Guard, fitted
-from depthguard.guard.scoring import finite_scores
+from depthguard.guard.scorer import finite
 from depthguard.models.classifier import Classifier
 
 Client = str | None
@@ -32,7 +32,7 @@ class Answer:
 
     margin: float  # the true label's lead over the best other, in logits
     excess: float  # of the score over its threshold, in spreads of the clean scores
-    flagged: bool
+    flagged: bool  # or disputed
     marked: bool
 
     @property
@@ -93,7 +93,6 @@ def guarded(guard: Guard) -> Judge:
     classifier = parts.classifier
     calibration = parts.calibration
     defence = Defence.of(guard)
-    thresholds = defence.thresholds.cpu()
 
     def judge(x: Tensor) -> Judged:
         batches = x.to(classifier.device).split(classifier.profile(x.shape[1:]).batch_size)
@@ -101,12 +100,14 @@ def guarded(guard: Guard) -> Judge:
             scored = [parts.scorer.score(classifier, batch) for batch in batches]
 
         logits = torch.cat([part.logits.detach().cpu() for part in scored])
-        scores = torch.cat([finite_scores(part).cpu() for part in scored])
+        scores = torch.cat([finite(part.score, part.logits).cpu() for part in scored])
         labels = logits.argmax(1)
 
-        excess = ((scores - thresholds[labels]) / defence.spread).clamp_max(_MOST_EXCESS)
+        excess = (torch.cat([defence.excess(part).cpu() for part in scored]) - HEADROOM).clamp_max(
+            _MOST_EXCESS
+        )
         p_values = torch.from_numpy(calibration.p_values(scores.numpy(), labels.numpy()))
-        return Judged(merged_logits(logits, classifier.protected), excess, p_values, p_values <= guard.fpr)
+        return Judged(merged_logits(logits, classifier.protected), excess, p_values, excess > 0)
 
     return judge
 

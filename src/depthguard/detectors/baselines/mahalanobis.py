@@ -24,7 +24,8 @@ from depthguard.detectors.baselines.supervision import LabelledImages, Regressed
 from depthguard.detectors.baselines.tied_gaussians import TiedGaussians
 from depthguard.detectors.families import training_families
 from depthguard.errors import warn
-from depthguard.models.classifier import Classifier, input_gradient
+from depthguard.models.classifier import Classifier
+from depthguard.models.gradients import input_gradient
 from depthguard.numerics.regression import Linear
 from depthguard.specs import Names, Share
 

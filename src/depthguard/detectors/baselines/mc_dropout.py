@@ -13,7 +13,8 @@ from torch import Tensor
 from depthguard.detectors.base import Detector, FitContext, Scored
 from depthguard.detectors.baselines.dropout import DROPOUTS, Thinning
 from depthguard.models import layers as model_layers
-from depthguard.models.classifier import Classifier, input_gradient
+from depthguard.models.classifier import Classifier
+from depthguard.models.gradients import input_gradient
 from depthguard.specs import Names, Reader, number
 
 Passes = Annotated[int, Reader("a whole number from 2 to 10000", int, lambda value: 2 <= value <= 10_000)]

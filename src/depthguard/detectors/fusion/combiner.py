@@ -7,19 +7,18 @@ combines several tests, of which novelty is one.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from depthguard.detectors.fusion.combined_tests import SHARES, CombinedTests
-from depthguard.detectors.fusion.evidence import Evidence
 from depthguard.detectors.fusion.mlp_ensemble import train_ensemble
 from depthguard.detectors.fusion.novelty import Novelty
-from depthguard.detectors.fusion.tails import TailProbability
+from depthguard.detectors.fusion.setup import Setup
+from depthguard.detectors.fusion.training_set import TrainingSet
 from depthguard.numerics.noise import generator
-
-EPOCHS = 10  # of the ensembles
+from depthguard.numerics.tails import TailProbability
 
 # The power of its importance by which the ensembles scale a signal. The many signals of texture would drown
 # the few that also tell of unknown attacks.
@@ -46,46 +45,37 @@ class Combiner:
     tests: CombinedTests | None
 
     @classmethod
-    def fit(
-        cls,
-        evidence: Evidence,
-        key: int,
-        support: float = 0,
-        epochs: int = EPOCHS,
-        start: "Combiner | None" = None,
-    ) -> tuple["Combiner", Tensor]:
+    def fit(cls, data: TrainingSet, setup: Setup, support: float) -> tuple["Combiner", Tensor]:
         """Also gives each row's score, from fits that had not seen its source.
 
-        ``support`` is the support test's share of the false alarms. The ensembles go on from those of a
-        ``start``, which are for the same signals of another model.
+        ``support`` is the support test's share of the false alarms.
         """
-        values = evidence.values
-        sources = torch.cat([part.sources for part in evidence.parts])
-        clean = evidence.of_kind("clean")
-        ordinary = ~evidence.are_attacks
+        key = setup.context.key
+        values = data.values
+        sources = data.sources
+        clean = data.of_kind("clean")
+        ordinary = ~data.are_attacks
 
         # A signal that hardly varies on clean images must not be magnified without bound.
         centre = values[clean].mean(0)
         scale = values[clean].std(0) + 0.05 * values[ordinary].std(0) + 1e-3
-        rows = _standardised(values, centre, scale).nan_to_num(0, 0, 0)
+        rows = standardised(values, centre, scale).nan_to_num(0, 0, 0)
 
-        importance = _importance(evidence).to(rows)
+        importance = importance_of(data).to(rows)
         novelty, strangeness = Novelty.fit(rows, sources, importance, generator(key, "novelty"), ordinary)
         if ordinary.all():
             return cls(centre, scale, novelty, None), strangeness
 
         emphasis = importance**_DAMPING
-        earlier = start.tests.ensembles if start and start.tests and len(start.centre) == len(centre) else {}
         ensembles = {}
         statistics = {"novelty": strangeness}
         for name, (kinds, jitter) in _ENSEMBLES.items():
-            attacked = evidence.of_kind(*kinds)
-            if attacked.any() and (name == "committee" or evidence.of_kind("render").any()):
-                weights = _weights(evidence, attacked)
+            attacked = data.of_kind(*kinds)
+            if attacked.any() and (name == "committee" or data.of_kind("render").any()):
+                weights = _weights(data, attacked)
                 rng = generator(key, name)
-                first = earlier[name].with_inputs_scaled(1 / emphasis) if name in earlier else None
                 ensemble, votes = train_ensemble(
-                    rows * emphasis, attacked, weights, sources, rng, jitter, epochs, first
+                    rows * emphasis, attacked, weights, sources, rng, jitter, epochs_for(setup)
                 )
                 ensembles[name] = ensemble.with_inputs_scaled(emphasis)
                 statistics[name] = votes
@@ -93,7 +83,7 @@ class Combiner:
         total = sum(SHARES[name] for name in statistics)
         shares = {name: (1 - support) * SHARES[name] / total for name in statistics}
 
-        column = _support_column(evidence) if support else None
+        column = support_column(data) if support else None
         if column is not None:
             statistics["support"] = -rows[:, column]
             shares["support"] = support
@@ -104,49 +94,52 @@ class Combiner:
         return cls(centre, scale, novelty, tests), tests.combine(statistics)
 
     def __call__(self, values: Tensor) -> Tensor:
-        rows = _standardised(values, self.centre, self.scale)
+        rows = standardised(values, self.centre, self.scale)
         novelty = self.novelty(rows)
-        score = novelty if self.tests is None else self.tests(rows, novelty)
+        score = novelty if self.tests is None else self.tests(rows, novelty=novelty)
 
         # Torch carries NaN this far by itself. Another runtime's maximum or sort may drop it.
         return torch.where(rows.isfinite().all(1), score, torch.nan)
 
 
-def _standardised(values: Tensor, centre: Tensor, scale: Tensor) -> Tensor:
+def epochs_for(setup: Setup) -> int:
+    """Of an ensemble. Photographs give fewer examples."""
+    return 30 if setup.context.has_photographs else 10
+
+
+def standardised(values: Tensor, centre: Tensor, scale: Tensor) -> Tensor:
     """Linear for a few deviations and logarithmic beyond, so that no one signal drowns the rest."""
     return 2 * torch.asinh((values - centre) / (2 * scale))
 
 
-def _importance(evidence: Evidence) -> Tensor:
-    widths = evidence.widths.values()
+def importance_of(data: TrainingSet) -> Tensor:
+    widths = data.widths.values()
 
     return torch.cat([torch.full((width,), min(_GROUP_WIDTH / width, 1) ** 0.5) for width in widths])
 
 
-def _weights(evidence: Evidence, attacked: Tensor) -> Tensor:
+def _weights(data: TrainingSet, attacked: Tensor) -> Tensor:
     """How often each row is drawn in training. Attacks outside ``attacked`` never are."""
-    clean = evidence.of_kind("clean")
-    honest = _boosted(evidence, ~evidence.are_attacks & ~clean)
+    clean = data.of_kind("clean")
+    honest = _boosted(data, ~data.are_attacks & ~clean)
 
-    return (clean / clean.sum() + honest) / 2 + _ATTACKS_WEIGHT * _boosted(evidence, attacked)
+    return (clean / clean.sum() + honest) / 2 + _ATTACKS_WEIGHT * _boosted(data, attacked)
 
 
-def _boosted(evidence: Evidence, rows: Tensor) -> Tensor:
+def _boosted(data: TrainingSet, rows: Tensor) -> Tensor:
     """Weights for these rows that sum to 1."""
     weights = rows.float()
     for kind, share in _USERS_SHARES.items():
-        given = rows & evidence.of_kind(kind)
+        given = rows & data.of_kind(kind)
         boost = share / (1 - share) * weights[~given].sum() / given.sum().clamp_min(1)
         weights[given] = boost.clamp_min(1)
 
     return weights / weights.sum()
 
 
-def _support_column(evidence: Evidence) -> int | None:
+def support_column(data: TrainingSet) -> int | None:
     """The first signal of the witness, or else of the views."""
-    starts = dict(zip(evidence.widths, accumulate(evidence.widths.values(), initial=0), strict=False))
-
-    return starts.get("witness", starts.get("views"))
+    return next(chain(data.columns("witness"), data.columns("views")), None)
 
 
 def shapley_values(

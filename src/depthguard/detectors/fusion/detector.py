@@ -12,28 +12,32 @@ from depthguard import specs
 from depthguard.detectors.base import Detector, FitContext, Scored
 from depthguard.detectors.fusion import examples
 from depthguard.detectors.fusion.combiner import Combiner, shapley_values
-from depthguard.detectors.fusion.evidence import MARKS, Evidence, gather
+from depthguard.detectors.fusion.dispute import Dispute, SupportTest, second_opinion
 from depthguard.detectors.fusion.feedback import FeedbackEffect, most_suspicious_readings
 from depthguard.detectors.fusion.forecast import announce
-from depthguard.detectors.fusion.groups.base import GroupSetup, fit_cache
+from depthguard.detectors.fusion.groups.base import Observation
 from depthguard.detectors.fusion.groups.counter import curvature_along
 from depthguard.detectors.fusion.groups.depth import FEWEST_PER_CLASS
 from depthguard.detectors.fusion.held_out import HeldOut
 from depthguard.detectors.fusion.honest_edits import TRAINED_EDITS
 from depthguard.detectors.fusion.patches import PatchBasis
+from depthguard.detectors.fusion.renders.attacks import render_batches
 from depthguard.detectors.fusion.renders.render import family_of
+from depthguard.detectors.fusion.setup import Setup
 from depthguard.detectors.fusion.signals import GROUPS, Signals, groups_for, measure
-from depthguard.detectors.fusion.stages import Gate, Stages, Training
+from depthguard.detectors.fusion.stages import Gate, Stages
+from depthguard.detectors.fusion.training_set import FEEDBACK, TrainingSet, gather
 from depthguard.detectors.mix import nothing_to_learn
 from depthguard.errors import DepthguardError, warn
-from depthguard.models.classifier import Classifier, input_gradient
+from depthguard.models.classifier import Classifier
+from depthguard.models.gradients import input_gradient
+from depthguard.models.guarded import guarded
 from depthguard.progress import following, is_reported
 from depthguard.specs import Count, Index, Names, Reader
 
 _MOST_IMAGES = 5000
 _BASIS_IMAGES = 512
 _SUPPORT = 0.1  # the support test's share of the false alarms
-_REFIT_SHARE = 0.3  # of the training attacks, to fine-tune on
 _EFFORTS = {"quick": 0.3, "normal": 1.0, "thorough": 3.0}
 
 _WEAKER = (
@@ -57,9 +61,11 @@ class FusionClean(Detector):
     held_out: HeldOut | None
     gates: list[Gate]
     feedback: FeedbackEffect | None
+    dispute: Dispute | None
 
     fewest_per_class = FEWEST_PER_CLASS
     uses_witness = True
+    uses_earlier = True
 
     @classmethod
     def fit(
@@ -85,19 +91,6 @@ class FusionClean(Detector):
         if support and not has_support:
             raise DepthguardError("support= needs fusion, with the views or the witness among its signals")
 
-        earlier = _earlier(context, groups)
-        kept = (
-            {group.name: group for group in earlier.signals.groups if group.outlives_model} if earlier else {}
-        )
-        training = Training(
-            context.key, support, doubt, context.has_photographs, _to_fine_tune(earlier, context)
-        )
-
-        batches = examples.clean_batches(context, _EFFORTS[effort])
-        if cls.uses_attacks:
-            share = _REFIT_SHARE if training.start else 1
-            batches += examples.attack_batches(context, share * _EFFORTS[effort], gradients=not no_gradients)
-        batches += examples.marked_batches(context)
         if cls.uses_attacks and no_gradients:
             left_out.append(
                 f"gradient attacks in training, as {no_gradients}; add --stand-in or --adversarial"
@@ -105,19 +98,45 @@ class FusionClean(Detector):
             if context.adversarial is None:
                 warn(f"{no_gradients}, {_WEAKER}")
 
-        basis = (
-            earlier.signals.basis
-            if earlier
-            else PatchBasis.fit(context.clean[:_BASIS_IMAGES].batches(context.classifier))
+        # A guard from before there were disputes has a frozen witness, and a pixel network that saw less.
+        earlier = context.earlier
+        if isinstance(earlier, FusionClean) and earlier.dispute is not None:
+            basis = earlier.signals.basis
+            kept = {group.name: group for group in earlier.signals.groups if group.outlives_model}
+        else:
+            basis = PatchBasis.fit(context.clean[:_BASIS_IMAGES].batches(context.classifier))
+            kept = {}
+
+        has_gradients = cls.uses_attacks and not no_gradients
+        setup = Setup(
+            context,
+            basis,
+            views,
+            steps,
+            _EFFORTS[effort],
+            support,
+            None if doubt == 1 else doubt,
+            has_gradients,
         )
-        setup = GroupSetup(context, basis, fit_cache(context), views, steps, _EFFORTS[effort])
+        batches = cls._batches(setup)
 
         kinds = groups_for(context.classifier)
         with following(announce(setup, groups, kept, batches) if is_reported() else {}):
             fitted = Signals(basis, [kept.get(name) or kinds[name].fit(setup) for name in groups])
-            evidence = gather(context, fitted, batches, setup.cache)
+            data = gather(setup, fitted, batches)
 
-        return cls._learn(context, fitted, evidence, left_out, training)
+        return cls._learn(setup, fitted, data, left_out)
+
+    @classmethod
+    def _batches(cls, setup: Setup) -> list[examples.Batch]:
+        batches = list(examples.honest_batches(setup))
+        if cls.uses_attacks:
+            batches += examples.hand_batches(setup)
+            batches += examples.listed_batches(setup)
+        if setup.has_gradients:
+            batches += render_batches(setup)
+
+        return [*batches, *examples.users_batches(setup)]
 
     @classmethod
     def _asked_groups(
@@ -141,37 +160,28 @@ class FusionClean(Detector):
         return [*names, "counter"] if gradients else names
 
     @classmethod
-    def _learn(
-        cls,
-        context: FitContext,
-        signals: Signals,
-        evidence: Evidence,
-        left_out: list[str],
-        training: Training,
-    ) -> Self:
-        if not all(part.values.isfinite().all() for part in evidence.parts if part.kind == "clean"):
+    def _learn(cls, setup: Setup, signals: Signals, data: TrainingSet, left_out: list[str]) -> Self:
+        if not all(part.values.isfinite().all() for part in data.parts if part.kind == "clean"):
             raise DepthguardError("some clean images score NaN: check that the model's outputs are finite")
 
         counts: Counter[str] = Counter()
         families: set[str] = set()
-        for part in evidence.parts:
+        for part in data.parts:
             if part.resembles:
                 counts[family_of(part.resembles)] += len(part.values)
                 families |= part.resembles
         if cls.uses_attacks and not counts:
             raise nothing_to_learn()
 
-        unmarked = replace(evidence, parts=[part for part in evidence.parts if part.kind not in MARKS])
-        stages, scores = Stages.fit(unmarked, training)
+        unmarked = replace(data, parts=[part for part in data.parts if part.kind not in FEEDBACK])
+        stages, scores = Stages.fit(unmarked, setup)
 
         effect = None
-        if len(unmarked.parts) < len(evidence.parts):
-            evidence = most_suspicious_readings(evidence, stages)
-            before = stages(evidence.values).masked_scatter(
-                ~evidence.of_kind(*MARKS).to(scores.device), scores
-            )
-            stages, scores = Stages.fit(evidence, training)
-            effect = FeedbackEffect.of(evidence, context.fpr, before, scores)
+        if len(unmarked.parts) < len(data.parts):
+            data = most_suspicious_readings(data, stages)
+            before = stages(data.values).masked_scatter(~data.of_kind(*FEEDBACK).to(scores.device), scores)
+            stages, scores = Stages.fit(data, setup)
+            effect = FeedbackEffect.of(data, setup.context.fpr, before, scores)
 
         return cls(
             signals,
@@ -180,14 +190,19 @@ class FusionClean(Detector):
             left_out,
             sorted(families),
             list(TRAINED_EDITS),
-            HeldOut.of(evidence, scores) if counts else None,
+            HeldOut.of(data, scores) if counts else None,
             stages.gates,
             effect,
+            Dispute.fit(
+                data.of_first_groups(stages.gates[0].n_groups) if stages.gates else data, scores, setup
+            ),
         )
 
     def score(self, classifier: Classifier, x: Tensor) -> Scored:
-        seen = self.signals.observe(classifier, x)
-        score = Stages(self.gates, self.combiner).score(self.signals.groups, seen)
+        seen = self.signals.observe(guarded(classifier), x)
+        stages = Stages(self.gates, self.combiner)
+        first = stages.first_signals(self.signals.groups, seen)
+        score = stages.score(self.signals.groups, seen, first)
 
         if x.requires_grad and seen.gradient is not None:
             # The chain rule through the gradient itself, as a term whose value is zero.
@@ -195,19 +210,27 @@ class FusionClean(Detector):
             bend = curvature_along(classifier, x, seen.label, pull)
             score = score + (bend * (x - x.detach())).sum((1, 2, 3))
 
-        return Scored(seen.logits, score)
+        return self._scored(seen, first, score)
 
     def explain(self, classifier: Classifier, x: Tensor) -> Scored:
         """Each group's Shapley value, against the mean signals of clean images."""
-        seen = self.signals.observe(classifier, x)
-        groups = measure(self.signals.groups, seen)
-        rows = torch.cat(list(groups.values()), 1)
-
+        seen = self.signals.observe(guarded(classifier), x)
         stages = Stages(self.gates, self.combiner)
-        widths = [group.shape[1] for group in groups.values()]
-        values = shapley_values(stages, rows, self.combiner.centre, widths)
+        first = stages.first_signals(self.signals.groups, seen)
+        groups = [*first, *measure(self.signals.groups[len(first) :], seen[:]).values()]
 
-        return Scored(seen.logits, stages(rows), dict(zip(groups, values, strict=True)))
+        rows = torch.cat(groups, 1)
+        values = shapley_values(stages, rows, self.combiner.centre, [group.shape[1] for group in groups])
+        names = [group.name for group in self.signals.groups]
+
+        return replace(self._scored(seen, first, stages(rows)), signals=dict(zip(names, values, strict=True)))
+
+    def _scored(self, seen: Observation, first: list[Tensor], score: Tensor) -> Scored:
+        if self.dispute is None:
+            return Scored(seen.logits, score)
+
+        dispute = self.dispute(torch.cat(first, 1), score)
+        return Scored(seen.logits, score, dispute=dispute, opinion=second_opinion(seen))
 
     def first_stage(self) -> tuple[Detector, float] | None:
         if not self.gates:
@@ -216,7 +239,14 @@ class FusionClean(Detector):
         gate = self.gates[0]
         signals = Signals(self.signals.basis, self.signals.groups[: gate.n_groups])
 
-        return replace(self, signals=signals, combiner=gate.combiner, gates=[]), gate.cut
+        return replace(self, signals=signals, combiner=gate.combiner, gates=[], dispute=None), gate.cut
+
+    def hardest_dispute(self) -> Detector | None:
+        if self.dispute is None or self.dispute.tests.support is None:
+            return None
+
+        witness = [group for group in self.signals.groups if group.name == "witness"]
+        return SupportTest(Signals(self.signals.basis, witness), self.dispute)
 
     def describe(self) -> dict[str, Any]:
         details: dict[str, Any] = {
@@ -250,26 +280,6 @@ class Fusion(FusionClean):
     uses_attacks = True
     makes_attacks = True
     uses_feedback = True
-
-
-def _earlier(context: FitContext, groups: list[str]) -> FusionClean | None:
-    """Guards of earlier releases have their groups in another order, and a pixel network that saw no file."""
-    earlier = context.earlier
-    if isinstance(earlier, FusionClean) and [group.name for group in earlier.signals.groups] == groups:
-        return earlier
-
-    return None
-
-
-def _to_fine_tune(earlier: FusionClean | None, context: FitContext) -> Stages | None:
-    """For a model with the same layers. What the user's attacks and marks teach is learnt afresh."""
-    if earlier is None or earlier.feedback or examples.GIVEN in earlier.families:
-        return None
-    if context.feedback or context.adversarial is not None:
-        return None
-
-    has_its_layers = set(earlier.describe()["layers"]) <= {layer.name for layer in context.profile.layers}
-    return Stages(earlier.gates, earlier.combiner) if has_its_layers else None
 
 
 def _usable_groups(context: FitContext, asked: Sequence[str]) -> tuple[list[str], list[str]]:

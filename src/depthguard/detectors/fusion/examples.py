@@ -1,4 +1,4 @@
-"""What fusion learns from: the fitting images as they are, after honest edits, and under attack.
+"""What fusion learns from: the fitting images as they are, after edits, and under attack.
 
 The work is planned as small batches, each of which is made only when it is needed and can be kept on its own.
 """
@@ -12,21 +12,16 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from depthguard.attacks.direction import MergedModel, is_among, merged_labels
-from depthguard.attacks.upload import UploadedModel
-from depthguard.attacks.wrappers import Model
+from depthguard.data.hand_edits import EDITS, edit_by_hand
 from depthguard.data.imageset import ImageSet
-from depthguard.detectors.base import FitContext
-from depthguard.detectors.fusion.file_examples import CANDIDATES, edited_files, files_of_one_size
-from depthguard.detectors.fusion.honest_edits import honest_edit
-from depthguard.detectors.fusion.renders.optimise import Optimiser, loss_gradient
-from depthguard.detectors.fusion.renders.render import curve_render, draw_render, noise_render
+from depthguard.data.uploads import uploaded
+from depthguard.detectors.fusion.honest_edits import honest_edit, other_reading
+from depthguard.detectors.fusion.setup import Setup, draw_encoder
 from depthguard.detectors.mix import MixEntry, MixTurn, deal_turns
-from depthguard.errors import DepthguardError
 from depthguard.numerics.rng import Rng
 
-# Random renders, noise by a blind optimiser, and on the file, random renders and tone curves.
-Style = Literal["render", "blind", "file", "curves"]
+# "edited" is by hand: an attack where it fools the model, and else honest.
+Kind = Literal["clean", "honest", "edited", "listed", "render", "given", "marked as attacks", "marked honest"]
 
 GIVEN = "given"  # the family of the user's own attacks
 PASSES_PER_GRADIENT = 2.7  # a forward and a backward pass, roughly, in forward passes
@@ -52,13 +47,12 @@ GRADIENTS = (
 )
 
 _BATCH = 128
-_MOST_RENDER_ATTACKS = 4000
-_BLIND_SHARE = 0.07  # further attacks that follow a noisy gradient, as those by queries do
 
 
 @dataclass(frozen=True)
 class Examples:
     x: Tensor
+    y: Tensor | None  # the true labels, unless the images are the user's attacks or feedback
     sources: Tensor
     resembles: frozenset[str] = frozenset()  # the families of attack that they are, or are like
 
@@ -66,208 +60,133 @@ class Examples:
 @dataclass(frozen=True)
 class Batch:
     name: str  # the same name gives the same examples, within one folder of saved work
-    kind: Literal["clean", "honest", "listed", "render", "given", "marked as attacks", "marked honest"]
-    make: Callable[[], Examples | None]  # None if its family is withheld
+    kind: Kind
+    make: Callable[[], list[Examples]]
     images: float  # about how many it gives
     passes: float = 0  # about how many forward passes they take to make
-    on_files: bool = False
 
 
-@dataclass(frozen=True)
-class Amounts:
-    """How much to make for each fitting image."""
+def honest_batches(setup: Setup) -> Iterator[Batch]:
+    clean = setup.context.clean
 
-    edits: int
-    listed: float  # of the shares in QUERIES and GRADIENTS
-    renders: float
-    most_steps: int
-    most_of_one_shape: int  # images that share a render
-    # For photographs, those that are made on the file.
-    file_edits: int = 0
-    file_renders: float = 0
-    file_curves: float = 0  # few of these succeed, and among the renders they are too rare to learn from
+    for index, images in enumerate(clean.chunks(_BATCH)):
+        yield Batch(f"clean-{index}", "clean", partial(_as_they_are, images), len(images))
 
-    @classmethod
-    def of(cls, context: FitContext, effort: float) -> "Amounts":
-        """Large images go with costly models. They also fall in fewer steps."""
-        if math.prod(context.clean.shape[1:]) > 96**2:
-            amounts = cls(math.ceil(effort), 0.12 * effort, 0.7 * effort, 6, 4)
-        else:
-            amounts = cls(math.ceil(2 * effort), 0.4 * effort, 3 * effort, 14, 16)
+    # Of photographs, most edits are made on the file.
+    on_files = setup.context.has_photographs
+    on_pixels = 0.4 if on_files else 1 if setup.has_large_images else 2
 
-        if not context.has_photographs:
-            return amounts
-
-        return replace(
-            amounts, renders=amounts.renders / 2, file_edits=1, file_renders=effort, file_curves=effort / 2
-        )
+    yield from _edit_batches(setup, "honest", "honest", clean, on_pixels, partial(_edited, on_files=False))
+    yield from _edit_batches(setup, "honest-file", "honest", clean, on_files, partial(_edited, on_files=True))
+    yield from _edit_batches(setup, "readings", "honest", clean, 0.2, _read_otherwise)
 
 
-def clean_batches(context: FitContext, effort: float) -> list[Batch]:
-    amounts = Amounts.of(context, effort)
-
-    # Images of a protected class are seldom predicted as another, and otherwise cannot be flagged.
-    negatives = context.clean[~is_among(context.clean.y, context.classifier.protected)]
-    if not len(negatives):
-        raise DepthguardError("all the images are of protected classes: give others too")
-
-    batches = []
-    for index, images in enumerate(negatives.chunks(_BATCH)):
-        batches.append(Batch(f"clean-{index}", "clean", partial(_as_they_are, images), len(images)))
-
-        for copy in range(amounts.edits):
-            name = f"honest-{index}-{copy}"
-            batches.append(Batch(name, "honest", partial(_edited, context, images, name), len(images)))
-
-        for copy in range(amounts.file_edits):
-            name = f"honest-file-{index}-{copy}"
-            make = partial(_edited_files, context, images, name)
-            batches.append(Batch(name, "honest", make, len(images), on_files=True))
-
-    return batches
+def hand_batches(setup: Setup) -> Iterator[Batch]:
+    return _edit_batches(setup, "by-hand", "edited", setup.right, 1.5, _edited_by_hand)
 
 
-def attack_batches(context: FitContext, effort: float, *, gradients: bool) -> Iterator[Batch]:
-    amounts = Amounts.of(context, effort)
+def listed_batches(setup: Setup) -> Iterator[Batch]:
+    gradients = setup.has_gradients
+    share = setup.effort * (1 if not gradients else 0.12 if setup.has_large_images else 0.4)
+    entries = QUERIES + (GRADIENTS if gradients else ())
+    recipe = [replace(entry, share=share * entry.share) for entry in entries]
 
-    share = amounts.listed if gradients else effort
-    recipe = [
-        replace(entry, share=share * entry.share) for entry in QUERIES + (GRADIENTS if gradients else ())
-    ]
-    for turn in deal_turns(context, recipe, fewest=4):
-        steps = turn.attack.options.get("steps", 1) * (
-            PASSES_PER_GRADIENT if turn.attack.needs_gradients else 1
-        )
-        count = len(turn.images)
-        yield Batch(
-            f"listed-{share}-{turn.number}", "listed", partial(_listed, context, turn), count, count * steps
-        )
+    for turn in deal_turns(setup.context, recipe, fewest=4):
+        passes = turn.attack.options.get("steps", 1) * len(turn.images)
+        if turn.attack.needs_gradients:
+            passes *= PASSES_PER_GRADIENT
 
-    if gradients:
-        yield from _render_batches(context, amounts, effort)
+        make = partial(_listed, setup, turn)
+        yield Batch(f"listed-{share}-{turn.number}", "listed", make, len(turn.images), passes)
+
+
+def users_batches(setup: Setup) -> Iterator[Batch]:
+    context = setup.context
 
     if context.adversarial is not None:
-        for images in context.adversarial.chunks(_BATCH):
-            yield Batch("given", "given", partial(_as_they_are, images, frozenset({GIVEN})), len(images))
+        for images in replace(context.adversarial, labels=None).chunks(_BATCH):
+            yield Batch("given", "given", partial(_as_they_are, images, GIVEN), len(images))
+
+    if context.feedback is not None:
+        marked: dict[Kind, ImageSet] = {
+            "marked as attacks": context.feedback.attacks,
+            "marked honest": context.feedback.honest,
+        }
+        for kind, images in marked.items():
+            if len(images):
+                yield Batch("marked", kind, partial(_as_they_are, images), len(images))
 
 
-def marked_batches(context: FitContext) -> Iterator[Batch]:
-    if context.feedback is None:
-        return
-
-    attacks, honest = context.feedback.attacks, context.feedback.honest
-    if len(attacks):
-        yield Batch("marked", "marked as attacks", partial(_as_they_are, attacks), len(attacks))
-    if len(honest):
-        yield Batch("marked", "marked honest", partial(_as_they_are, honest), len(honest))
-
-
-def _render_batches(context: FitContext, amounts: Amounts, effort: float) -> Iterator[Batch]:
-    """Each batch has a render of its own, so small batches give more shapes."""
-    clean = context.clean
-    most = _MOST_RENDER_ATTACKS * effort
-    total = min(amounts.renders * len(clean), most)
-    size = min(context.profile.batch_size, amounts.most_of_one_shape, 16 if total > 2000 else 8)
-
-    counts: dict[Style, float] = {
-        "render": total,
-        "blind": _BLIND_SHARE * total,
-        "file": min(amounts.file_renders * len(clean), most),
-        "curves": min(amounts.file_curves * len(clean), most),
-    }
-    for style, count in counts.items():
-        on_files = style in ("file", "curves")
-        opened = size * CANDIDATES if on_files else size
-
-        for index in range(math.ceil(count / size)):
-            name = f"{style}-{amounts.most_steps}-{size}-{index}"
-            images = context.sources[(index * size + torch.arange(opened)) % len(context.sources)]
-
-            rng = Rng((context.key, name, "optimiser"), torch.device("cpu"))
-            optimiser = Optimiser.draw(rng, amounts.most_steps)
-            if style == "blind":
-                optimiser = optimiser.blinded(rng)
-
-            passes = size * (optimiser.steps * PASSES_PER_GRADIENT + 3)
-            make = partial(
-                _rendered_files if on_files else _rendered, context, images, optimiser, style, name
-            )
-            yield Batch(name, "render", make, size, passes, on_files)
-
-
-def _as_they_are(images: ImageSet, resembles: frozenset[str] = frozenset()) -> Examples:
-    return Examples(images.load(), images.ids, resembles)
-
-
-def _edited(context: FitContext, images: ImageSet, name: str) -> Examples:
-    rng = Rng((context.key, name), torch.device("cpu"))
-    edited = [honest_edit(chunk.load(), rng)[1] for chunk in images.chunks(2)]
-
-    return Examples(torch.cat(edited), images.ids)
-
-
-def _edited_files(context: FitContext, images: ImageSet, name: str) -> Examples:
-    return Examples(edited_files(context, images, Rng((context.key, name), torch.device("cpu"))), images.ids)
-
-
-def _listed(context: FitContext, turn: MixTurn) -> Examples:
-    return _as_they_are(turn.successes(context), frozenset({turn.attack.method.family}))
-
-
-def _rendered(
-    context: FitContext, images: ImageSet, optimiser: Optimiser, style: Style, name: str
-) -> Examples | None:
-    device = context.classifier.device
-    rng = Rng((context.key, name), device)
-
-    return _attacked(context, context.victim, images, images.load(device), optimiser, style, rng)
-
-
-def _rendered_files(
-    context: FitContext, candidates: ImageSet, optimiser: Optimiser, style: Style, name: str
-) -> Examples | None:
-    device = context.classifier.device
-    rng = Rng((context.key, name), device)
-    images, files, route = files_of_one_size(context, candidates, rng)
-
-    model = UploadedModel(context.victim, context.victim, route)
-    made = _attacked(context, model, images, files.to(device), optimiser, style, rng)
-
-    return made and replace(made, x=route(made.x))
-
-
-def _attacked(
-    context: FitContext,
-    model: Model,
+def _edit_batches(
+    setup: Setup,
+    title: str,
+    kind: Kind,
     images: ImageSet,
-    x: Tensor,
-    optimiser: Optimiser,
-    style: Style,
-    rng: Rng,
-) -> Examples | None:
-    """Two tries on each image: the attack, and then a weaker copy if that works or a stronger one if not."""
-    y = merged_labels(images.y.to(x.device), context.classifier.protected)
-    model = MergedModel(model, context.victim)
+    per_image: float,
+    make: Callable[[Setup, ImageSet, Rng], list[Examples]],
+) -> Iterator[Batch]:
+    """The images take turns, from a place that the title sets."""
+    key = (setup.context.key, title)
+    count = math.ceil(per_image * setup.effort * len(images))
+    rows = (Rng(key).randrange(len(images)) + torch.arange(count)) % len(images)
 
-    if style == "blind":
-        renders = [noise_render(x, rng)]
-        resembles = frozenset({"query"})
-    elif style == "curves":
-        renders = [curve_render(x, rng)]
-        resembles = renders[0].resembles
+    def made(chunk: ImageSet, index: int) -> list[Examples]:
+        return make(setup, chunk, Rng((*key, index)))
+
+    for index, chunk in enumerate(images[rows].chunks(_BATCH)):
+        yield Batch(f"{title}-{index}-{len(chunk)}", kind, partial(made, chunk, index), len(chunk))
+
+
+def _as_they_are(images: ImageSet, *resembles: str) -> list[Examples]:
+    return [Examples(images.load(), images.labels, images.ids, frozenset(resembles))]
+
+
+def _changed(
+    setup: Setup, images: ImageSet, change: Callable[[Tensor, Rng], Tensor], rng: Rng, on_files: bool
+) -> Examples:
+    """``change`` takes one image, as a batch. A file is then saved again, and resized for the model."""
+    if on_files:
+        preprocessing = setup.context.classifier.preprocessing
+        x = [
+            uploaded(change(file[None], rng), draw_encoder(rng), preprocessing)
+            for file in setup.files(images)
+        ]
     else:
-        count = 2 if rng.chance(0.12) else 1
-        renders = [draw_render(x, rng, partial(loss_gradient, model, x, y)) for _ in range(count)]
-        resembles = frozenset().union(*(render.resembles for render in renders))
+        x = [change(image[None], rng) for image in images.load()]
 
-    if resembles & context.withheld:
-        return None
+    return Examples(torch.cat(x), images.y, images.ids)
 
-    attacked, weaker, stronger = optimiser.attack(model, x, y, renders, rng)
-    fools = model(attacked).argmax(1) != y
-    copies = torch.where(fools.view(-1, 1, 1, 1), weaker, stronger)
-    copy_fools = model(copies).argmax(1) != y
 
-    # An image that the model had wrong all along was not attacked.
-    kept = torch.cat([fools, copy_fools]) & (model(x).argmax(1) == y).repeat(2)
-    return Examples(torch.cat([attacked, copies])[kept], images.ids.repeat(2)[kept.cpu()], resembles)
+def _edited(setup: Setup, images: ImageSet, rng: Rng, *, on_files: bool) -> list[Examples]:
+    def change(x: Tensor, rng: Rng) -> Tensor:
+        is_only_saved = on_files and rng.chance(0.15)
+        return x if is_only_saved else honest_edit(x, rng)[1]
+
+    return [_changed(setup, images, change, rng, on_files)]
+
+
+def _read_otherwise(setup: Setup, images: ImageSet, rng: Rng) -> list[Examples]:
+    return [_changed(setup, images, other_reading, rng, on_files=False)]
+
+
+def _edited_by_hand(setup: Setup, images: ImageSet, rng: Rng) -> list[Examples]:
+    images = images[torch.tensor(rng.sample(range(len(images)), len(images)))]
+
+    found = []
+    for index, kind in enumerate(list(EDITS)[: len(images)]):
+
+        def change(x: Tensor, rng: Rng, kind: str = kind) -> Tensor:
+            return edit_by_hand(x[0], kind, rng)[None]  # type: ignore[arg-type]
+
+        examples = _changed(setup, images[index :: len(EDITS)], change, rng, setup.context.has_photographs)
+        found.append(replace(examples, resembles=frozenset({"edits", f"edits:{kind}"})))
+
+    return found
+
+
+def _listed(setup: Setup, turn: MixTurn) -> list[Examples]:
+    # The others read small differences between logits.
+    is_coarse = turn.attack.needs_gradients and turn.attack.method.kind == "budget"
+    successes = turn.successes(setup.context, setup.victim if is_coarse else setup.context.victim)
+
+    return _as_they_are(successes, turn.attack.method.family)

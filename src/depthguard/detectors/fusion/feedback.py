@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from depthguard.detectors.fusion.evidence import MARKS, Evidence, Rows
+from depthguard.detectors.fusion.training_set import FEEDBACK, Rows, TrainingSet
 from depthguard.numerics import conformal
 
 
@@ -19,9 +19,9 @@ class FeedbackEffect:
     counts: dict[str, tuple[int, int, int]]
 
     @classmethod
-    def of(cls, evidence: Evidence, rate: float, before: Tensor, after: Tensor) -> Self:
+    def of(cls, data: TrainingSet, rate: float, before: Tensor, after: Tensor) -> Self:
         """Both have a score for each row, from a fit that had not seen it."""
-        is_clean = evidence.of_kind("clean")
+        is_clean = data.of_kind("clean")
         rate = max(rate, 1 / (int(is_clean.sum()) + 1))
 
         def flagged(scores: Tensor, rows: Tensor) -> int:
@@ -30,8 +30,8 @@ class FeedbackEffect:
             return int((p_values <= rate).sum())
 
         counts = {}
-        for kind in MARKS:
-            rows = evidence.of_kind(kind)
+        for kind in FEEDBACK:
+            rows = data.of_kind(kind)
             if rows.any():
                 counts[kind] = (int(rows.sum()), flagged(before, rows), flagged(after, rows))
 
@@ -45,14 +45,13 @@ class FeedbackEffect:
         ]
 
 
-def most_suspicious_readings(evidence: Evidence, score: Callable[[Tensor], Tensor]) -> Evidence:
+def most_suspicious_readings(data: TrainingSet, score: Callable[[Tensor], Tensor]) -> TrainingSet:
     """A mark is about a file, and a check goes by the file's most suspicious reading."""
 
     def chosen(part: Rows) -> Rows:
         scores = score(part.values).cpu()
         files = part.sources.unique()
-        rows = torch.stack([scores.where(part.sources == file, -torch.inf).argmax() for file in files])
 
-        return replace(part, values=part.values[rows], sources=files)
+        return part[torch.stack([scores.where(part.sources == file, -torch.inf).argmax() for file in files])]
 
-    return replace(evidence, parts=[chosen(part) if part.kind in MARKS else part for part in evidence.parts])
+    return replace(data, parts=[chosen(part) if part.kind in FEEDBACK else part for part in data.parts])

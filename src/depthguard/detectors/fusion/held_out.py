@@ -7,8 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from depthguard.detectors.fusion.evidence import Evidence
 from depthguard.detectors.fusion.renders.render import family_of
+from depthguard.detectors.fusion.training_set import TrainingSet
 from depthguard.numerics import conformal
 
 _RATES = (0.05, 0.01)
@@ -22,12 +22,12 @@ class HeldOut:
     scores: Tensor  # of a sample of the attacks
 
     @classmethod
-    def of(cls, evidence: Evidence, scores: Tensor) -> Self:
-        """``scores`` has one entry for each row of the evidence."""
+    def of(cls, data: TrainingSet, scores: Tensor) -> Self:
+        """``scores`` has one entry for each row of the data."""
         clean = []
         families: dict[str, list[Tensor]] = {}
-        by_part = scores.detach().cpu().split([len(part.values) for part in evidence.parts])
-        for part, part_scores in zip(evidence.parts, by_part, strict=True):
+        by_part = scores.detach().cpu().split([len(part.values) for part in data.parts])
+        for part, part_scores in zip(data.parts, by_part, strict=True):
             if part.kind == "clean":
                 clean.append(part_scores)
             elif part.resembles:

@@ -31,7 +31,7 @@ _WEIGHTS = {
 }
 
 # Among the honest renders are plain frames.
-TRAINED_EDITS = (*(name for name in _EDITS if name != "render"), "borders")
+TRAINED_EDITS = (*(name for name in _EDITS if name != "render"), "borders", "orientation")
 
 
 def honest_edit(x: Tensor, rng: Rng) -> tuple[str, Tensor]:
@@ -39,3 +39,11 @@ def honest_edit(x: Tensor, rng: Rng) -> tuple[str, Tensor]:
     name = rng.weighted(_WEIGHTS)
 
     return name, _EDITS[name](x, rng)
+
+
+def other_reading(x: Tensor, rng: Rng) -> Tensor:
+    """What a check also scores of an honest file: a portrait on its side, or a cut-out on a ground."""
+    if rng.chance(0.7):
+        return x.rot90(rng.choice([1, 1, 2, 3]) if x.shape[2] == x.shape[3] else 2, (2, 3))
+
+    return corruptions.cut_out(x, rng.uniform(0.8, 1.3), ground=rng.randint(0, 1))

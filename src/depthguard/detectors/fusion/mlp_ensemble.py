@@ -11,7 +11,6 @@ _MEMBERS = 4
 _WIDTH = 32
 _BATCH = 256
 _RATE = 0.01
-_FINE_RATE = 0.001
 _FEWEST_STEPS = 150
 _MOST_STEPS = 2000
 
@@ -45,15 +44,12 @@ def train_ensemble(
     rng: torch.Generator,
     jitter: float = 0.2,
     epochs: int = 10,
-    start: MlpEnsemble | None = None,
 ) -> tuple[MlpEnsemble, Tensor]:
     """Logistic loss on standardised features. Rows are drawn in proportion to ``weights``.
 
     Noise of deviation ``jitter`` on the inputs keeps the members from leaning on fine detail. Each member
     leaves out a different part of the ``sources``, so every row also gets a vote from a member that never saw
     it, which is returned too. The work is too small for an accelerator and runs on the CPU.
-
-    With a ``start``, that ensemble is fine-tuned.
     """
     x = features.detach().cpu()
     y = positive.float().cpu()
@@ -63,12 +59,7 @@ def train_ensemble(
         [torch.randn(_MEMBERS, a, b, generator=rng) / a**0.5 for a, b in pairwise(sizes)],
         [torch.zeros(_MEMBERS, 1, width) for width in sizes[1:]],
     )
-    if start is not None:
-        ensemble = MlpEnsemble(
-            *([part.cpu().clone() for part in parts] for parts in (start.weights, start.biases))
-        )
 
-    rate = _RATE if start is None else _FINE_RATE
     parameters = [parameter.requires_grad_() for parameter in ensemble.weights + ensemble.biases]
     optimiser = torch.optim.AdamW(parameters, weight_decay=0.1, fused=True)
 
@@ -82,7 +73,7 @@ def train_ensemble(
             noisy = x[rows] + jitter * torch.randn(_BATCH, x.shape[1], generator=rng)
             F.binary_cross_entropy_with_logits(ensemble.votes(noisy), y[rows]).backward()
 
-            optimiser.param_groups[0]["lr"] = rate * min((step + 1) / 20, 1 - step / steps)
+            optimiser.param_groups[0]["lr"] = _RATE * min((step + 1) / 20, 1 - step / steps)
             optimiser.step()
             optimiser.zero_grad()
 

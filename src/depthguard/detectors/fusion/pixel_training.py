@@ -6,19 +6,22 @@ Of photographs, some tiles are cut from the files, and are changed before the en
 
 import math
 from dataclasses import dataclass
+from statistics import median_low
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from depthguard.data import corruptions
 from depthguard.data.imageset import ImageSet
-from depthguard.data.uploads import are_photographs
+from depthguard.data.uploads import Encoder, are_photographs, open_files, resampled, working_side
 from depthguard.detectors.base import FitContext
-from depthguard.detectors.fusion.file_examples import FileTiles, draw_encoder
 from depthguard.detectors.fusion.honest_edits import honest_edit
-from depthguard.detectors.fusion.patches import PatchBasis
 from depthguard.detectors.fusion.pixel_network import TILE, PixelNetwork, tile_grid
 from depthguard.detectors.fusion.renders.render import draw_render, family_of
+from depthguard.detectors.fusion.setup import Setup, draw_encoder
+from depthguard.models.linear_resize import LinearResize
 from depthguard.numerics.norms import from_levels, to_8_bit
 from depthguard.numerics.rng import Rng
 from depthguard.progress import track
@@ -36,44 +39,83 @@ _EPOCHS = 12
 _MOST_STEPS = 1500
 _CLASS_WEIGHT = 0.7
 _FILE_SHARE = 0.5
+_SIZES_SEEN = 15
+_TILES_PER_FILE = 6
 
 
 @dataclass(frozen=True)
-class Course:
-    """What the network trains on, and for how long."""
+class FileTiles:
+    """Pieces of files, each as large as what the resize makes into one tile of the model's pixels."""
 
-    images: ImageSet
-    tiles: int
-    learns_classes: bool
-    has_files: bool
-    steps: int
+    tiles: Tensor  # uint8
+    resize: LinearResize
 
     @classmethod
-    def plan(cls, context: FitContext, effort: float = 1) -> "Course":
-        """The reference alone, if it is enough, so that the fitting images are new to the network."""
-        per_image = math.prod(tile_grid(*context.clean.shape[1:]))
-        images = context.reference
-        apart = len(images) * per_image >= FEWEST_TILES
-        if not apart:
-            images = ImageSet.join([part for part in (context.clean, context.reference) if len(part)])
+    def cut(cls, context: FitContext, images: ImageSet) -> Self:
+        """At random places, and at the scale of a file that has the usual size."""
+        preprocessing = context.classifier.preprocessing
+        side = working_side(images.shape)
+        sizes = [
+            (file.shape[1], file.shape[2]) for file in open_files(images[:_SIZES_SEEN], preprocessing, side)
+        ]
+        resize = LinearResize.near(preprocessing, median_low(sizes)).central(TILE)
 
-        images = images[: math.ceil(_MOST_TILES / per_image)]
-        tiles = len(images) * per_image
-        learns_classes = apart and per_image == 1 and tiles >= _FEWEST_PER_CLASS * context.profile.n_classes
-        steps = min(_EPOCHS * tiles / (_RENDERS_PER_STEP * _TILES_PER_RENDER), _MOST_STEPS)
+        height = resize.rows.shape[1]
+        width = resize.columns.shape[1]
+        rng = Rng((context.key, "file tiles"))
 
-        # The class head reads whole images, and a tile of a file is a part of one.
-        has_files = context.has_photographs and per_image > 1 and are_photographs(images, context.classifier)
+        tiles = []
+        for file in open_files(images, preprocessing, side):
+            large = resampled(file, (max(file.shape[1], height), max(file.shape[2], width)))
+            for _ in range(_TILES_PER_FILE):
+                top = rng.randint(0, large.shape[1] - height)
+                left = rng.randint(0, large.shape[2] - width)
+                tiles.append(
+                    large[:, top : top + height, left : left + width].mul(255).round().to(torch.uint8)
+                )
 
-        return cls(images, tiles, learns_classes, has_files, math.ceil(effort * steps))
+        return cls(torch.stack(tiles).to(context.classifier.device), resize)
+
+    def uploaded(self, x: Tensor, encoder: Encoder) -> Tensor:
+        saved = x if encoder.quality is None else corruptions.jpeg(x, encoder.quality)
+
+        return to_8_bit(self.resize(saved))
 
 
-def train_network(context: FitContext, basis: PatchBasis, course: Course) -> PixelNetwork:
+def training_images(context: FitContext) -> ImageSet:
+    """The reference alone, if it is enough, so that the fitting images are new to the network."""
+    images = context.reference
+    if not _reference_suffices(context):
+        images = ImageSet.join([part for part in (context.clean, context.reference) if len(part)])
+
+    return images[: math.ceil(_MOST_TILES / _tiles_in_image(context))]
+
+
+def count_tiles(context: FitContext) -> int:
+    return len(training_images(context)) * _tiles_in_image(context)
+
+
+def training_steps(setup: Setup) -> int:
+    steps = _EPOCHS * count_tiles(setup.context) / (_RENDERS_PER_STEP * _TILES_PER_RENDER)
+
+    return math.ceil(setup.effort * min(steps, _MOST_STEPS))
+
+
+def train_network(setup: Setup, steps: int) -> PixelNetwork:
+    context = setup.context
+    basis = setup.basis
     device = context.classifier.device
-    tiles = torch.cat([_cut(chunk.load()) for chunk in course.images.chunks(64)])
-    file_tiles = FileTiles.cut(context, course.images) if course.has_files else None
+    images = training_images(context)
 
-    n_classes = context.profile.n_classes if course.learns_classes else 0
+    # The class head reads whole images, and a tile of a file is a part of one.
+    is_one_tile = _tiles_in_image(context) == 1
+    has_files = not is_one_tile and context.has_photographs and are_photographs(images, context.classifier)
+    has_enough = _reference_suffices(context) and len(images) >= _FEWEST_PER_CLASS * context.profile.n_classes
+
+    tiles = torch.cat([_cut(chunk.load()) for chunk in images.chunks(64)]).to(device)
+    file_tiles = FileTiles.cut(context, images) if has_files else None
+
+    n_classes = context.profile.n_classes if is_one_tile and has_enough else 0
     drawn = PixelNetwork.draw(len(basis.filters), len(KINDS), n_classes, context.rng("pixel network"))
     network = PixelNetwork(
         [weight.to(device).requires_grad_() for weight in drawn.weights],
@@ -84,7 +126,7 @@ def train_network(context: FitContext, basis: PatchBasis, course: Course) -> Pix
     parameters = [*network.weights, *network.biases, *torch.nn.ModuleList(norms).parameters()]
     optimiser = torch.optim.AdamW(parameters, weight_decay=0.05, fused=True)
 
-    for step in track(range(course.steps), STAGE, course.steps):
+    for step in track(range(steps), STAGE, steps):
         rng = Rng((context.key, "pixel network", step), device)
         x, kinds, rows = _batch(tiles, file_tiles, rng, context.withheld, device)
 
@@ -92,15 +134,23 @@ def train_network(context: FitContext, basis: PatchBasis, course: Course) -> Pix
             changes, classes = network(x, basis, basis.analyse(x - 0.5), norms)
             loss = F.cross_entropy(changes[:, 0], kinds)
             if classes is not None:
-                loss = loss + _CLASS_WEIGHT * F.cross_entropy(classes, course.images.y[rows].to(device))
+                loss = loss + _CLASS_WEIGHT * F.cross_entropy(classes, images.y[rows].to(device))
             loss.backward()
 
-        optimiser.param_groups[0]["lr"] = 0.008 * min((step + 1) / 50, 1 - step / course.steps)
+        optimiser.param_groups[0]["lr"] = 0.008 * min((step + 1) / 50, 1 - step / steps)
         optimiser.step()
         optimiser.zero_grad()
 
     network.absorb(norms)
     return network
+
+
+def _tiles_in_image(context: FitContext) -> int:
+    return math.prod(tile_grid(*context.clean.shape[1:]))
+
+
+def _reference_suffices(context: FitContext) -> bool:
+    return len(context.reference) * _tiles_in_image(context) >= FEWEST_TILES
 
 
 def _cut(x: Tensor) -> Tensor:

@@ -18,15 +18,16 @@ from depthguard.detectors.fusion.groups.tones import Tones
 from depthguard.detectors.fusion.groups.views import Views
 from depthguard.detectors.fusion.groups.witness import Witness
 from depthguard.detectors.fusion.patches import PatchBasis
-from depthguard.models.classifier import Classifier, input_gradient
+from depthguard.models.gradients import input_gradient
+from depthguard.models.guarded import GuardedModel
 from depthguard.models.layers import Tap
 
-# The costly ones come last.
-_KINDS: tuple[type[SignalGroup], ...] = (Confidence, Depth, Texture, Tones, Counter, Pixels, Views, Witness)
+# The views come last, as only they may stand behind a gate.
+_KINDS: tuple[type[SignalGroup], ...] = (Confidence, Depth, Texture, Tones, Counter, Pixels, Witness, Views)
 GROUPS = {kind.name: kind for kind in _KINDS}
 
 
-def groups_for(classifier: Classifier) -> dict[str, type[SignalGroup]]:
+def groups_for(classifier: GuardedModel) -> dict[str, type[SignalGroup]]:
     """By name, in their fixed order."""
     has_backbone = classifier.witness is not None and classifier.witness.outputs.features
 
@@ -38,10 +39,10 @@ class Signals:
     basis: PatchBasis
     groups: list[SignalGroup]
 
-    def __call__(self, classifier: Classifier, x: Tensor) -> dict[str, Tensor]:
+    def __call__(self, classifier: GuardedModel, x: Tensor) -> dict[str, Tensor]:
         return measure(self.groups, self.observe(classifier, x))
 
-    def observe(self, classifier: Classifier, x: Tensor) -> Observation:
+    def observe(self, classifier: GuardedModel, x: Tensor) -> Observation:
         surrogate = x.requires_grad
         needs_gradient = any(group.needs_gradient for group in self.groups)
         leaf = x.detach().requires_grad_() if needs_gradient and not surrogate else x

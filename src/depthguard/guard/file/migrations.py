@@ -11,7 +11,7 @@ from torch import Tensor
 
 from depthguard import specs
 
-VERSION = 3
+VERSION = 4
 
 Config = dict[str, Any]
 Step = Callable[[Config, dict[str, Tensor]], None]
@@ -44,6 +44,18 @@ def _guard_2_to_3(guard: Config, tensors: dict[str, Tensor]) -> None:
             "crops_every_file": preprocessing.pop("always_resize") or False,
             "takes_arrays": preprocessing.pop("resize_arrays"),
         }
+
+
+def _guard_3_to_4(guard: Config, tensors: dict[str, Tensor]) -> None:
+    """Version 3 gave one verdict, by the highest logit, and had one calibration for all files."""
+    guard |= {"cutoff": None, "disputes": None, "several_readings": None}
+
+    for model in filter(None, (guard["model"], guard["witness"])):
+        resize = model["preprocessing"]["resize"] or {}
+        if resize.get("@type") == "function":
+            resize["by_colours"] = False
+        elif resize.get("@type") in ("transformers", "timm"):
+            resize["probes"] = None
 
 
 def _attackdist_1_to_2(detector: Config, tensors: dict[str, Tensor]) -> None:
@@ -94,10 +106,20 @@ def _fusion_2_to_3(detector: Config, tensors: dict[str, Tensor]) -> None:
     detector["feedback"] = None
 
 
+def _fusion_3_to_4(detector: Config, tensors: dict[str, Tensor]) -> None:
+    """A backbone was frozen."""
+    detector["dispute"] = None
+
+    for group in detector["signals"]["groups"]:
+        if group["@type"] == "backbone":
+            group["changes"] = {}
+
+
 # Under each old version, the steps that lead to the next. A detector that did not change needs none.
 GUARD_STEPS: dict[int, Step] = {
     1: _guard_1_to_2,
     2: _guard_2_to_3,
+    3: _guard_3_to_4,
 }
 DETECTOR_STEPS: dict[tuple[int, str], Step] = {
     (1, "attackdist"): _attackdist_1_to_2,
@@ -110,6 +132,8 @@ DETECTOR_STEPS: dict[tuple[int, str], Step] = {
     (1, "nss"): _families_1_to_2,
     (2, "fusion"): _fusion_2_to_3,
     (2, "fusion-clean"): _fusion_2_to_3,
+    (3, "fusion"): _fusion_3_to_4,
+    (3, "fusion-clean"): _fusion_3_to_4,
 }
 
 

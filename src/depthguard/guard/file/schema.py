@@ -23,6 +23,7 @@ from depthguard.detectors.baselines.tied_gaussians import TiedGaussians
 from depthguard.detectors.fusion.combined_tests import CombinedTests
 from depthguard.detectors.fusion.combiner import Combiner
 from depthguard.detectors.fusion.detector import Fusion, FusionClean
+from depthguard.detectors.fusion.dispute import Dispute
 from depthguard.detectors.fusion.feedback import FeedbackEffect
 from depthguard.detectors.fusion.groups.backbone import Backbone
 from depthguard.detectors.fusion.groups.confidence import Confidence
@@ -40,10 +41,10 @@ from depthguard.detectors.fusion.patches import PatchBasis
 from depthguard.detectors.fusion.pixel_network import PixelNetwork
 from depthguard.detectors.fusion.signals import Signals
 from depthguard.detectors.fusion.stages import Gate
-from depthguard.detectors.fusion.tails import TailProbability
 from depthguard.detectors.hamper import Hamper, LayerDepth
-from depthguard.guard.fitted import ModelFacts, PerClass, Record
-from depthguard.models.classifier import Source
+from depthguard.guard.fitted import Disputes, ModelFacts, PerClass, Record
+from depthguard.models.backend import Source
+from depthguard.models.fine_tuned import WeightChange
 from depthguard.models.hub_resizing import HfProcessor, TimmTransform
 from depthguard.models.outputs import Outputs
 from depthguard.models.picture_functions import OwnFunction
@@ -54,6 +55,7 @@ from depthguard.numerics.linear_head import LinearHead
 from depthguard.numerics.neighbours import Bank
 from depthguard.numerics.projections import Projection
 from depthguard.numerics.regression import Linear
+from depthguard.numerics.tails import TailProbability
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,7 @@ _FUSION = keys(
     "held_out",
     "gates",
     "feedback",
+    "dispute",
     judge="combiner",
 )
 
@@ -97,7 +100,11 @@ SCHEMA: dict[type, StoredKeys] = {
         "likeness",
         "uneven",
         "protected",
+        "cutoff",
+        "disputes",
+        "several_readings",
     ),
+    Disputes: keys("tails", "right", "wrong"),
     PerClass: keys("labels", "fewest"),
     ModelFacts: keys(
         "fingerprint",
@@ -115,9 +122,9 @@ SCHEMA: dict[type, StoredKeys] = {
     CentralWindow: tagged(
         "window", keys("share", "interpolation", "margin_rounds_down", "crops_every_file", "takes_arrays")
     ),
-    OwnFunction: tagged("function", keys("name", probes="patterns")),
-    HfProcessor: tagged("transformers", keys("settings", "mode")),
-    TimmTransform: tagged("timm", keys("settings", "mode")),
+    OwnFunction: tagged("function", keys("name", "by_colours", probes="patterns")),
+    HfProcessor: tagged("transformers", keys("settings", "mode", probes="patterns")),
+    TimmTransform: tagged("timm", keys("settings", "mode", probes="patterns")),
     Source: keys("name", "weights"),
     # Parts that several detectors share
     Bank: keys("centre", "points"),
@@ -141,7 +148,9 @@ SCHEMA: dict[type, StoredKeys] = {
     Pixels: tagged("pixels", keys("network")),
     PixelNetwork: keys("weights", "biases"),
     Witness: tagged("witness", keys("identity")),
-    Backbone: tagged("backbone", keys("shape", "head", "centre", "directions", "protected")),
+    Backbone: tagged("backbone", keys("shape", "head", "centre", "directions", "protected", "changes")),
+    WeightChange: keys("left", "right"),
+    Dispute: keys("centre", "scale", "tests"),
     LinearHead: keys("weight", "bias"),
     FeedbackEffect: keys("rate", "counts"),
     Gate: keys("n_groups", "combiner", "cut"),

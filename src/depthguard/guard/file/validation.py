@@ -39,11 +39,22 @@ def check_record(record: Record) -> None:
 
     for label, own in record.uneven.items():
         is_a_class = label.isdecimal() and len(label) < 10 and int(label) < record.model.n_classes
-        is_sorted = _is_vector(own, torch.float32) and len(own) > 0 and (own[:-1] <= own[1:]).all()
+        is_sorted = _is_sorted(own) and len(own) > 0
         _require(is_a_class and is_sorted and torch.isin(own, scores).all(), "guard/uneven is not valid")
 
     are_classes = all(0 <= label < record.model.n_classes for label in record.protected)
     _require(are_classes, "guard/protected has a class that the model lacks")
+
+    has_valid_cutoff = record.cutoff is None or (0 < record.cutoff < 1 and bool(record.protected))
+    _require(has_valid_cutoff, "guard/cutoff is not valid")
+
+    several = record.several_readings
+    _require(
+        several is None or (_is_sorted(several) and len(several) > 0), "guard/several_readings is not valid"
+    )
+    if record.disputes is not None:
+        _require(_is_sorted(record.disputes.right), "guard/disputes/right is not a sorted list of scores")
+        _require(_is_sorted(record.disputes.wrong), "guard/disputes/wrong is not a sorted list of scores")
 
     if record.per_class is not None:
         labels = record.per_class.labels
@@ -83,6 +94,10 @@ def _is_valid(resize: Resize | None) -> bool:
         return bool(resize.patterns) and all(pattern.ndim == 3 for pattern in resize.patterns)
 
     return True
+
+
+def _is_sorted(scores: Tensor) -> bool:
+    return _is_vector(scores, torch.float32) and bool((scores[:-1] <= scores[1:]).all())
 
 
 def _is_vector(values: Tensor, dtype: torch.dtype) -> bool:

@@ -14,10 +14,12 @@ from torch import Tensor
 
 from depthguard.attacks.problem import margin
 from depthguard.detectors.base import FitContext
-from depthguard.detectors.fusion.groups.base import GroupSetup, Observation, SignalGroup
+from depthguard.detectors.fusion.groups.base import Observation, SignalGroup
 from depthguard.detectors.fusion.patches import FLOOR
+from depthguard.detectors.fusion.setup import Setup
 from depthguard.errors import DepthguardError
-from depthguard.models.classifier import Classifier, input_gradient
+from depthguard.models.classifier import Classifier
+from depthguard.models.gradients import input_gradient
 from depthguard.numerics.norms import TINY, direction, per_row, size
 
 _BANDS = 8
@@ -46,7 +48,7 @@ class Counter(SignalGroup):
         return None if gradient.any() else "the model's gradients are zero"
 
     @classmethod
-    def fit(cls, setup: GroupSetup) -> Self:
+    def fit(cls, setup: Setup) -> Self:
         side = min(setup.context.clean.shape[1:])
 
         return cls(setup.steps, max(math.floor(math.log2(side / _COARSEST)), 0))

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from depthguard.attacks.problem import margin
 from depthguard.detectors.base import FitContext
-from depthguard.detectors.fusion.groups.base import GroupSetup, Observation, SignalGroup
+from depthguard.detectors.fusion.groups.base import Observation, SignalGroup
+from depthguard.detectors.fusion.setup import Setup
 from depthguard.models.layers import Tap, blocks, channels_first
 from depthguard.numerics.halfspaces import Halfspaces, Subsample
 from depthguard.numerics.neighbours import squared_distances
@@ -94,7 +95,7 @@ class Depth(SignalGroup):
         return f"it needs about {FEWEST_PER_CLASS} reference images for each class"
 
     @classmethod
-    def fit(cls, setup: GroupSetup) -> Self:
+    def fit(cls, setup: Setup) -> Self:
         context = setup.context
         classifier = context.classifier
         reference = context.reference[:MOST_IMAGES]

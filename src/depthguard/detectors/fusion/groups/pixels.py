@@ -12,9 +12,16 @@ from torch import Tensor
 from depthguard.attacks.problem import margin
 from depthguard.cache import Work
 from depthguard.detectors.base import FitContext
-from depthguard.detectors.fusion.groups.base import GroupSetup, Observation, SignalGroup
+from depthguard.detectors.fusion.groups.base import Observation, SignalGroup
 from depthguard.detectors.fusion.pixel_network import PixelNetwork
-from depthguard.detectors.fusion.pixel_training import FEWEST_TILES, HONEST_KINDS, Course, train_network
+from depthguard.detectors.fusion.pixel_training import (
+    FEWEST_TILES,
+    HONEST_KINDS,
+    count_tiles,
+    train_network,
+    training_steps,
+)
+from depthguard.detectors.fusion.setup import Setup
 
 
 @dataclass
@@ -26,20 +33,20 @@ class Pixels(SignalGroup):
 
     @classmethod
     def obstacle(cls, context: FitContext) -> str | None:
-        if Course.plan(context).tiles < FEWEST_TILES:
+        if count_tiles(context) < FEWEST_TILES:
             return f"it needs {FEWEST_TILES:,} small images, or fewer large ones"
 
         return None
 
     @classmethod
-    def fit(cls, setup: GroupSetup) -> Self:
-        course = Course.plan(setup.context, setup.effort)
+    def fit(cls, setup: Setup) -> Self:
+        steps = training_steps(setup)
 
         def train() -> Work:
-            network = train_network(setup.context, setup.basis, course)
+            network = train_network(setup, steps)
             return {str(index): tensor for index, tensor in enumerate(network.weights + network.biases)}
 
-        kept = setup.cache.keyed(course.steps, sorted(setup.context.withheld)).remember("network", train)
+        kept = setup.cache.keyed(steps, sorted(setup.context.withheld)).remember("network", train)
         device = setup.context.classifier.device
         tensors = [kept[str(index)].to(device).contiguous() for index in range(len(kept))]
         layers = len(tensors) // 2

@@ -6,8 +6,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from depthguard.detectors.fusion.groups.base import GroupSetup, Observation, SignalGroup
+from depthguard.detectors.fusion.groups.base import Observation, SignalGroup
 from depthguard.detectors.fusion.patches import FLOOR
+from depthguard.detectors.fusion.setup import Setup
 
 _MOST_IMAGES = 2500
 
@@ -21,7 +22,7 @@ class Texture(SignalGroup):
     name = "texture"
 
     @classmethod
-    def fit(cls, setup: GroupSetup) -> Self:
+    def fit(cls, setup: Setup) -> Self:
         def measure(x: Tensor) -> Tensor:
             return energies(x, setup.basis.analyse(x - 0.5))
 

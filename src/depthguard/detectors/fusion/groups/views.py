@@ -15,9 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from depthguard.attacks.problem import margin
-from depthguard.detectors.fusion.groups.base import GroupSetup, Observation, SignalGroup
+from depthguard.detectors.fusion.groups.base import Observation, SignalGroup
 from depthguard.detectors.fusion.groups.witness import centred
 from depthguard.detectors.fusion.patches import PatchBasis
+from depthguard.detectors.fusion.setup import Setup
 from depthguard.models.classifier import Classifier
 from depthguard.numerics.fast_paths import fast_path
 
@@ -59,18 +60,16 @@ class Views(SignalGroup):
     name = "views"
 
     @classmethod
-    def fit(cls, setup: GroupSetup) -> Self:
+    def fit(cls, setup: Setup) -> Self:
         """Shifts, angles and zooms are drawn from the guard's key, so they are secret."""
         rng = setup.context.rng("views")
         shifts = cycle(_SHIFTS[i] for i in torch.randperm(len(_SHIFTS), generator=rng))
         changes = _counter_of_changes(setup)
 
-        shift = next(shifts)
-        when_shifted = changes(View(0.0, _warp(setup, rng, shift, mirrored=False)))
-        when_mirrored = changes(View(0.0, _warp(setup, rng, shift, mirrored=True)))
-        mirrors = when_mirrored <= when_shifted + _TOLERANCE
+        mirrors = takes_mirrors(setup)
+        when_moved = changes(View(0.0, _warp(setup, rng, next(shifts), mirrored=mirrors)))
 
-        allowed = max((when_mirrored if mirrors else when_shifted) / 2, _FEWEST_CHANGES)
+        allowed = max(when_moved / 2, _FEWEST_CHANGES)
         strength = next((s for s in _STRENGTHS if changes(View(s, None)) <= allowed), _STRENGTHS[-1])
 
         # Every other view is mirrored or, where a mirror image is another thing, turned a little.
@@ -86,6 +85,8 @@ class Views(SignalGroup):
         """The first signal is the support: the label's margin in the mean of the views' logits."""
         shown = torch.cat([view(seen.x, seen.basis, seen.coefficients) for view in self.views])
         logits = logits_in_batches(shown, seen.classifier).view(len(self.views), *seen.logits.shape)
+
+        seen.opinions[self.name] = logits.mean(0)
 
         own = centred(seen.logits)
         signals = [margin(logits.mean(0), seen.label)]
@@ -111,9 +112,20 @@ def logits_in_batches(x: Tensor, classifier: Classifier) -> Tensor:
     return torch.cat([classifier(batch) for batch in batches])
 
 
-def _counter_of_changes(setup: GroupSetup) -> Callable[[View], float]:
+def takes_mirrors(setup: Setup) -> bool:
+    """Whether a mirror image is the same thing to the model, as a photograph is and a digit is not."""
+    changes = _counter_of_changes(setup)
+    when_shifted, when_mirrored = (
+        changes(View(0.0, _warp(setup, setup.context.rng("mirrors"), _SHIFTS[0], mirrored=mirrored)))
+        for mirrored in (False, True)
+    )
+
+    return when_mirrored <= when_shifted + _TOLERANCE
+
+
+def _counter_of_changes(setup: Setup) -> Callable[[View], float]:
     """Gives the share of clean predictions that a view changes."""
-    classifier = setup.context.classifier
+    classifier = setup.model
     sample = setup.context.clean[:TRIAL_IMAGES]
     labels = sample.map(lambda x: classifier(x).argmax(1), classifier)
 
@@ -127,7 +139,7 @@ def _counter_of_changes(setup: GroupSetup) -> Callable[[View], float]:
 
 
 def _warp(
-    setup: GroupSetup, rng: torch.Generator, shift: tuple[int, int], *, mirrored: bool, turned: bool = False
+    setup: Setup, rng: torch.Generator, shift: tuple[int, int], *, mirrored: bool, turned: bool = False
 ) -> Tensor:
     height, width = setup.context.clean.shape[1:]
     turn, nearness = (2 * torch.rand(2, generator=rng) - 1).tolist()

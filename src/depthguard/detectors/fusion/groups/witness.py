@@ -8,7 +8,8 @@ from torch import Tensor
 
 from depthguard.attacks.problem import margin
 from depthguard.detectors.base import FitContext
-from depthguard.detectors.fusion.groups.base import GroupSetup, Observation, SignalGroup, model_digest
+from depthguard.detectors.fusion.groups.base import Observation, SignalGroup
+from depthguard.detectors.fusion.setup import Setup, model_digest
 
 
 @dataclass
@@ -22,16 +23,19 @@ class Witness(SignalGroup):
         return "no witness was given" if context.classifier.witness is None else None
 
     @classmethod
-    def fit(cls, setup: GroupSetup) -> Self:
+    def fit(cls, setup: Setup) -> Self:
         witness = setup.context.classifier.witness
         assert witness is not None
 
-        return cls(model_digest(witness, setup.context.clean))
+        return cls(model_digest(witness))
 
     def __call__(self, seen: Observation) -> list[Tensor]:
         """The first signal is the support: the label's margin in the witness."""
         assert seen.classifier.witness is not None
-        return opinion_signals(seen.classifier.witness(seen.x), seen)
+        logits = seen.classifier.decided(seen.classifier.witness(seen.x))
+        seen.opinions[self.name] = logits
+
+        return opinion_signals(logits, seen)
 
 
 def opinion_signals(logits: Tensor, seen: Observation) -> list[Tensor]:

@@ -1,7 +1,11 @@
-"""An attack as an optimiser over a render. Its steps, strength, aim and jitter are drawn at random too."""
+"""An attack as an optimiser over a render. Its steps, strength, aim and jitter are drawn at random too.
 
-from collections.abc import Sequence
+Few images share a render, so that a fit meets many. Attacks run side by side, to fill the model's batches.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +14,8 @@ from torch import Tensor
 from depthguard.attacks.problem import log_odds_against, margin
 from depthguard.attacks.wrappers import Model
 from depthguard.detectors.fusion.renders.render import Render
-from depthguard.models.classifier import input_gradient
-from depthguard.numerics.filters import gaussian_blur
+from depthguard.models.gradients import input_gradient
+from depthguard.numerics.filters import gaussian_blur, random_warp
 from depthguard.numerics.norms import TINY, per_row, to_8_bit
 from depthguard.numerics.rng import Rng
 
@@ -22,17 +26,18 @@ _WEAKEST = 0.04  # of a render's full strength: about one level
 class Optimiser:
     steps: int
     reach: float  # the strength, as a multiple of what would just fool a linear model
-    power: float  # each step follows sign(g) × |g|^power
-    momentum: float
-    start: float  # the size of the random start
-    targeted: bool
-    jitter: bool
+    power: float = 0  # each step follows sign(g) × |g|^power
+    momentum: float = 0
+    start: float = 0  # the size of the random start
+    targeted: bool = False
+    # What the attacker does to the image before each step, to make the attack last.
+    jitter: Callable[[Tensor, Rng], Tensor] | None = None
     blindness: float = 0  # the noise on each gradient, as when it is estimated from queries
 
     @classmethod
-    def draw(cls, rng: Rng, most_steps: int) -> "Optimiser":
+    def draw(cls, rng: Rng, most_steps: int) -> Self:
         steps = rng.count(2, most_steps) if rng.chance(0.93) else 1
-        jitter = steps > 2 and rng.chance(0.65)
+        jitter = rng.choice([_shifted, _warped]) if steps > 2 and rng.chance(0.65) else None
 
         return cls(
             steps=steps,
@@ -44,71 +49,129 @@ class Optimiser:
             jitter=jitter,
         )
 
-    def blinded(self, rng: Rng) -> "Optimiser":
+    def blinded(self, rng: Rng) -> Self:
         """The same, with a poor estimate of the gradient, and the greater strength that this needs."""
         blindness = rng.log_uniform(4, 40)
         reach = rng.log_uniform(1.5, 10) * (1 + blindness / (2 * self.steps**0.5))
 
-        return replace(self, reach=reach, jitter=False, blindness=blindness)
+        return replace(self, reach=reach, jitter=None, blindness=blindness)
 
-    def attack(self, model: Model, x: Tensor, y: Tensor, renders: Sequence[Render], rng: Rng) -> list[Tensor]:
-        """The attacked images, and a weaker and a stronger copy of them that cost no more steps."""
-        parameters = [x.new_zeros(len(x), *render.shape) for render in renders]
-        velocities = [torch.zeros_like(part) for part in parameters]
-        strength = x.new_ones(len(x), 1, 1, 1)
-        length = min(2.5 / self.steps, 1.0)
-        target = None
-
-        for step in range(self.steps):
-            leaves = [part.detach().requires_grad_() for part in parameters]
-            image = _rendered(x, renders, leaves, strength)
-            logits = model(_jittered(image, rng) if self.jitter and step else image)
-
-            if self.targeted and target is None:
-                target = _rival(logits, y, rng)
-            loss = log_odds_against(logits, y) if target is None else -log_odds_against(logits, target)
-            gradients = torch.autograd.grad(loss.sum(), leaves)
-
-            if step == 0:
-                strength = self._strength(margin(logits.detach(), y), gradients)
-                parameters = [self.start * (2 * rng.rand(*part.shape) - 1) for part in parameters]
-
-            for i, gradient in enumerate(gradients):
-                estimate = _unit(gradient)
-                if self.blindness:
-                    estimate = estimate + self.blindness * rng.randn(*estimate.shape)
-
-                velocities[i] = self.momentum * velocities[i] + estimate
-                parameters[i] = (parameters[i] + length * self._direction(velocities[i])).clamp(-1, 1)
-
-        scales = (1, rng.uniform(0.4, 0.7), rng.uniform(1.3, 2))
-        return [to_8_bit(_rendered(x, renders, parameters, (s * strength).clamp_max(1.2))) for s in scales]
-
-    def _strength(self, margins: Tensor, gradients: Sequence[Tensor]) -> Tensor:
-        """From the first gradient, so that one recipe suits any render, model and size of image."""
-        at_full_strength = sum(gradient.flatten(1).abs().sum(1) for gradient in gradients)
-        needed = (margins.clamp_min(0) + margins.abs().mean()) / 2 / (at_full_strength + TINY)
-
-        return (self.reach * needed).clamp(_WEAKEST, 1).view(-1, 1, 1, 1)
-
-    def _direction(self, velocity: Tensor) -> Tensor:
+    def direction(self, velocity: Tensor) -> Tensor:
         if self.power == 0:
             return velocity.sign()
 
         return 0.7 * _unit(velocity.sign() * velocity.abs() ** self.power)
 
 
+class RenderAttack:
+    """One optimiser at work on a few images. ``to_pixels`` takes them to the model, if they are files."""
+
+    def __init__(
+        self,
+        x: Tensor,
+        y: Tensor,
+        renders: Sequence[Render],
+        optimiser: Optimiser,
+        rng: Rng,
+        to_pixels: Callable[[Tensor], Tensor] = lambda x: x,
+    ) -> None:
+        self.x = x
+        self.y = y
+        self.renders = renders
+        self.optimiser = optimiser
+        self.rng = rng
+        self.to_pixels = to_pixels
+
+        self.step = 0
+        self.parameters = [x.new_zeros(len(x), *render.shape, requires_grad=True) for render in renders]
+        self.velocities = [torch.zeros_like(part) for part in self.parameters]
+        self.strength = x.new_ones(len(x), 1, 1, 1)
+        self.target: Tensor | None = None
+
+    def result(self, scale: float | Tensor = 1) -> Tensor:
+        """The attacked images. A weaker or a stronger copy costs no more steps."""
+        with torch.no_grad():
+            return to_8_bit(self._rendered((scale * self.strength).clamp_max(1.2)))
+
+    def shown(self) -> Tensor:
+        """What the model sees at this step."""
+        pixels = self.to_pixels(self._rendered(self.strength))
+        jitter = self.optimiser.jitter
+
+        return jitter(pixels, self.rng) if jitter and self.step else pixels
+
+    def loss(self, logits: Tensor) -> Tensor:
+        if self.optimiser.targeted and self.target is None:
+            self.target = _rival(logits, self.y, self.rng)
+
+        if self.target is None:
+            return log_odds_against(logits, self.y).sum()
+
+        return -log_odds_against(logits, self.target).sum()
+
+    def update(self, logits: Tensor, gradients: Sequence[Tensor]) -> None:
+        optimiser = self.optimiser
+        length = min(2.5 / optimiser.steps, 1.0)
+
+        if self.step == 0:
+            self.strength = self._needed_strength(margin(logits, self.y), gradients)
+            self.parameters = [
+                optimiser.start * (2 * self.rng.rand(*part.shape) - 1) for part in self.parameters
+            ]
+
+        for i, gradient in enumerate(gradients):
+            estimate = _unit(gradient)
+            if optimiser.blindness:
+                estimate = estimate + optimiser.blindness * self.rng.randn(*estimate.shape)
+
+            self.velocities[i] = optimiser.momentum * self.velocities[i] + estimate
+            moved = self.parameters[i].detach() + length * optimiser.direction(self.velocities[i])
+            self.parameters[i] = moved.clamp(-1, 1).requires_grad_()
+
+        self.step += 1
+
+    def _rendered(self, strength: Tensor) -> Tensor:
+        x = self.x
+        for render, part in zip(self.renders, self.parameters, strict=True):
+            x = render(x, part, strength)
+
+        return x
+
+    def _needed_strength(self, margins: Tensor, gradients: Sequence[Tensor]) -> Tensor:
+        """From the first gradient, so that one recipe suits any render, model and size of image."""
+        at_full_strength = sum(gradient.flatten(1).abs().sum(1) for gradient in gradients)
+        needed = (margins.clamp_min(0) + margins.abs().mean()) / 2 / (at_full_strength + TINY)
+
+        return (self.optimiser.reach * needed).clamp(_WEAKEST, 1).view(-1, 1, 1, 1)
+
+
+def run_together(attacks: Iterable[RenderAttack], model: Model, at_once: int) -> None:
+    """Take every step of these attacks. Each call of the model serves ``at_once`` of them."""
+    waiting = list(attacks)
+
+    with torch.enable_grad():
+        # The longest go first, so that none is left to finish alone.
+        while waiting := sorted(waiting, key=lambda attack: attack.step - attack.optimiser.steps):
+            active = waiting[:at_once]
+            logits = model(torch.cat([attack.shown() for attack in active]))
+            own_logits = logits.split([len(attack.x) for attack in active])
+
+            loss = torch.stack(
+                [attack.loss(own) for attack, own in zip(active, own_logits, strict=True)]
+            ).sum()
+            leaves = [part for attack in active for part in attack.parameters]
+            gradients = iter(torch.autograd.grad(loss, leaves))
+
+            for attack, own in zip(active, own_logits, strict=True):
+                attack.update(own.detach(), [next(gradients) for _ in attack.parameters])
+
+            waiting = [attack for attack in waiting if attack.step < attack.optimiser.steps]
+
+
 def loss_gradient(model: Model, x: Tensor, y: Tensor) -> Tensor:
     leaf = x.detach().requires_grad_()
 
     return input_gradient(log_odds_against(model(leaf), y), leaf)
-
-
-def _rendered(x: Tensor, renders: Sequence[Render], parameters: Sequence[Tensor], strength: Tensor) -> Tensor:
-    for render, part in zip(renders, parameters, strict=True):
-        x = render(x, part, strength)
-
-    return x
 
 
 def _rival(logits: Tensor, y: Tensor, rng: Rng) -> Tensor:
@@ -118,8 +181,8 @@ def _rival(logits: Tensor, y: Tensor, rng: Rng) -> Tensor:
     return wrong.topk(rng.randint(1, min(5, logits.shape[1] - 1))).indices[:, -1]
 
 
-def _jittered(x: Tensor, rng: Rng) -> Tensor:
-    """What an attacker does to make an attack last: shift, mirror, blur or zoom before each step."""
+def _shifted(x: Tensor, rng: Rng) -> Tensor:
+    """And perhaps mirrored, blurred or zoomed."""
     height, width = x.shape[2:]
     reach = max(min(height, width) // 16, 1)
     padded = F.pad(x, (reach,) * 4, "replicate")
@@ -135,6 +198,10 @@ def _jittered(x: Tensor, rng: Rng) -> Tensor:
         x = F.interpolate(x[..., reach:, reach:], (height, width), mode="bilinear")
 
     return x
+
+
+def _warped(x: Tensor, rng: Rng) -> Tensor:
+    return random_warp(x, rng.rand(len(x), 5))
 
 
 def _unit(values: Tensor) -> Tensor:

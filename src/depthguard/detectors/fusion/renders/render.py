@@ -91,7 +91,7 @@ def curve_render(x: Tensor, rng: Rng) -> Render:
 
 def family_of(resembles: frozenset[str]) -> str:
     """The one family under which to count attacks that resemble these."""
-    telling = ("sparse", "patch", "flow", "colour", "smooth", "iterated")
+    telling = ("sparse", "patch", "flow", "colour", "smooth", "iterated", "edits")
 
     return next((family for family in telling if family in resembles), min(resembles))
 
