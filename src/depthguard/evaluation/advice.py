@@ -1,93 +1,104 @@
-"""What to do with a guard: the rate to choose, what that costs and catches, and where it is weakest."""
+"""The decision: block on a guard, review with it, or do not rely on it. docs/evaluation.md has the rule."""
 
 from collections.abc import Sequence
 
 from depthguard.evaluation.checks import FEW_SUCCESSES
 from depthguard.evaluation.metrics import rate_of
 from depthguard.evaluation.rates import HEADLINE_RATE
-from depthguard.evaluation.schema import Advice, AtRate, GuardFigures, rate_key
+from depthguard.evaluation.schema import Advice, AtRate, Count, GuardFigures, rate_key
 from depthguard.evaluation.wording import percent, rate_text
 
-# A lower rate is worth choosing if it costs no family more than this share of its attacks.
-_SMALL_LOSS = 0.02
-# A family that is caught less often than this is worth training on.
-_WELL_CAUGHT = 0.9
+# Shares of the attacks that either verdict stops, as a mean over families and in the worst one.
+_MEAN_TO_BLOCK = 0.9
+_WORST_TO_BLOCK = 0.7
+_MEAN_TO_REVIEW = 0.5
+_MOST_LOST_TO_BLOCK = 0.05  # of any kind of honest traffic, beyond doubt
+
+_ACTIONS = {"block": "Block on it", "review": "Review with it", "do not rely": "Do not rely on it"}
 
 
 def advice(guard: GuardFigures, failed: Sequence[str]) -> Advice:
-    """The first sentence is the action."""
-    chosen = _chosen_rate(guard)
-    fpr = None if chosen is None else chosen["fpr"]
+    """The decision, its reason, and the next step, all at the headline's rate."""
+    at_rate = guard["headline"]
+    fpr = at_rate["fpr"]
+    decision, reason, step = _decided(guard, failed)
 
-    lines = []
-    if failed:
-        lines.append(f"Mend the failed self-check before you choose a rate: {'; '.join(failed)}.")
+    action = _ACTIONS[decision]
+    if decision != "do not rely":
+        setting = "as it is set now" if fpr == guard["fpr"] else f"with --fpr {fpr:g}"
+        action += f", at {rate_text(fpr)} false alarms, {setting}"
 
-    if fpr is None:
-        lines.append("Do not rely on it: it caught none of these attacks, at any rate that was measured.")
-    elif fpr == guard["fpr"]:
-        lines.append(f"Run it at {rate_text(fpr)} false alarms, as it is set now.")
-    else:
-        lines.append(f"Run it at {rate_text(fpr)} false alarms: give --fpr {fpr:g} to serve or scan.")
-
-    needed = guard["unresolved_rates"].get(rate_key(HEADLINE_RATE))
-    if needed:
+    lines = [f"{action}.", reason, *_most_past(guard), f"Next: {step}."]
+    if needed := guard["unresolved_rates"].get(rate_key(HEADLINE_RATE)):
         lines.append(f"For {rate_text(HEADLINE_RATE)}, calibrate it on at least {needed} clean images.")
 
-    lines.append(_cost_and_catch(chosen or guard["headline"]))
-    lines += _weakest_family(guard, chosen or guard["headline"])
-
-    return Advice(fpr=fpr, text=lines)
+    caught_nothing = at_rate["stopped"]["either"]["mean_caught"] == 0
+    return Advice(decision=decision, fpr=None if caught_nothing else fpr, text=lines)
 
 
-def _chosen_rate(guard: GuardFigures) -> AtRate | None:
-    """The headline's rate, or the lowest one that catches about as much of every family.
+def _decided(guard: GuardFigures, failed: Sequence[str]) -> tuple[str, str, str]:
+    either = guard["headline"]["stopped"]["either"]
+    mean = either["mean_caught"]
 
-    A rate that catches nothing is never chosen. If the headline's is one, it is the lowest that catches some.
-    """
-    headline = guard["headline"]
-    useful = [at_rate for at_rate in guard["rates"].values() if at_rate["mean_caught"] != 0]
-    if headline["mean_caught"] == 0:
-        return min(useful, key=lambda at_rate: at_rate["fpr"], default=None)
+    if failed:
+        return "do not rely", f"A self-check failed: {'; '.join(failed)}.", "mend that, and evaluate again"
+    if mean is None:
+        return "do not rely", "What it catches was not measured.", "give --suite, --attack or --adversarial"
 
-    successes = [family["successes"] for family in guard["families"].values()]
-    if min(successes, default=0) < FEW_SUCCESSES:
-        return headline
+    worst = str(either["worst_family"])
+    least = either["families"][worst]
+    caught = f"It stops {percent(mean)} of the attacks"
+    caught += f", and {percent(least)} of the worst family, {worst}" if len(either["families"]) > 1 else ""
 
-    def loss(at_rate: AtRate) -> float:
-        return max(caught - at_rate["families"][name] for name, caught in headline["families"].items())
+    if mean < _MEAN_TO_REVIEW:
+        return (
+            "do not rely",
+            f"{caught}; to review with, it needs {_MEAN_TO_REVIEW:.0%}.",
+            _to_catch_more(guard),
+        )
+    if mean < _MEAN_TO_BLOCK or least < _WORST_TO_BLOCK:
+        needs = f"to block on, it needs {_MEAN_TO_BLOCK:.0%}, and {_WORST_TO_BLOCK:.0%} of every family"
+        return "review", f"{caught}; {needs}.", _to_catch_more(guard)
 
-    as_good = [at_rate for at_rate in useful if loss(at_rate) <= _SMALL_LOSS]
+    if lost := _honest_losses(guard["headline"]):
+        name, count = max(lost.items(), key=lambda item: rate_of(item[1]))
+        reason = f"{caught}, but also {percent(rate_of(count))} of honest images: {name}."
+        return "review", reason, "if you expect such images, add some to the holdout, and fit again"
+    if sum(count["of"] for count in either["attacks"].values()) < FEW_SUCCESSES:
+        return "review", f"{caught}, but under {FEW_SUCCESSES} succeeded.", "attack more images"
 
-    return min(as_good, key=lambda at_rate: at_rate["fpr"])
-
-
-def _cost_and_catch(at_rate: AtRate) -> str:
-    alarms = at_rate["false_alarms"]
-    cost = (
-        f"At {rate_text(at_rate['fpr'])} it flagged {alarms['count']:,} of {alarms['of']:,} clean images "
-        f"({rate_of(alarms):.1%})"
-    )
-    if at_rate["mean_caught"] is None:
-        return f"{cost}. What it catches was not measured."
-
-    return f"{cost}, and caught {percent(at_rate['mean_caught'])} of attacks."
+    return "block", f"{caught}.", "run it on live traffic with --log, and block once `review` agrees"
 
 
-def _weakest_family(guard: GuardFigures, at_rate: AtRate) -> list[str]:
-    name = at_rate["worst_family"]
-    if name is None:
+def _honest_losses(at_rate: AtRate) -> dict[str, Count]:
+    """The user's own sets have no labels, so a dispute there may be right. Only their flags count."""
+    either = at_rate["stopped"]["either"]
+    counts = {"clean": either["right_answers"], **either["edits"], **at_rate["stopped"]["flagged"]["honest"]}
+
+    return {name: count for name, count in counts.items() if count["interval"][0] > _MOST_LOST_TO_BLOCK}
+
+
+def _most_past(guard: GuardFigures) -> list[str]:
+    """An attack that seldom fools the model matters little, however seldom it is caught."""
+    passed = {}
+    for name, count in guard["headline"]["stopped"]["either"]["attacks"].items():
+        result = guard["attacks"][name]
+        assert result is not None
+        passed[name] = (count["of"] - count["count"], result["evaded"]["of"])
+
+    name = max(passed, key=lambda name: passed[name][0] / max(passed[name][1], 1), default=None)
+    if name is None or not passed[name][0]:
         return []
 
-    caught = at_rate["families"][name]
-    trained_on = guard["families"][name]["trained_on"]
-    training = {True: ", although it trained on it", False: ", which it never trained on", None: ""}
-    lines = [f"Its weakest family is {name}{training[trained_on]}: it caught {percent(caught)}."]
+    return ["The attack that gets the most images past is {}: {} of {}.".format(name, *passed[name])]
 
-    if caught < _WELL_CAUGHT:
-        lines.append(
-            "If you expect such attacks, do not rely on this guard alone. A detector that learns from "
-            "attacks can be fitted on more of them, with fit --adversarial."
-        )
 
-    return lines
+def _to_catch_more(guard: GuardFigures) -> str:
+    if not guard["detector"].startswith("fusion") or guard["detector"].startswith("fusion-clean"):
+        return "fit the detector fusion"
+    if "disputed" not in guard["headline"]["stopped"]:
+        return "fit on more images, with labels, so that it can dispute wrong answers"
+    if not guard["has_witness"]:
+        return "fit with --witness hf:facebook/dinov2-small, and your training images as --reference"
+
+    return "fit with --effort thorough, and with examples of what gets past as --adversarial"

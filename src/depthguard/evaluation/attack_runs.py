@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from depthguard.attacks.attacked import Attacked
-from depthguard.attacks.direction import is_among
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import open_adversarial, predictions, unpack_attacks
 from depthguard.data.splits import with_sources
@@ -18,6 +17,7 @@ from depthguard.evaluation.cache import AttackCache
 from depthguard.evaluation.findings import Finding
 from depthguard.evaluation.suites import Planned
 from depthguard.models.classifier import Classifier
+from depthguard.models.guarded import guarded, is_among
 from depthguard.numerics.norms import to_8_bit
 
 _CHUNK = 64
@@ -69,16 +69,14 @@ def supplied(
     rows, claimed = _open_with_failures(data, classifier)
     findings = []
 
-    protected = classifier.protected
+    protected = guarded(classifier).protected
     if protected and rows.labels is not None:
         is_threat = is_among(rows.y, protected)
         if not is_threat.any():
             raise DepthguardError(f"{name} holds no attack on a protected class: make it with --protect")
         rows, claimed = rows[is_threat], claimed[is_threat]
 
-    names_its_sources = rows.sources is not None
     rows = with_sources(rows, clean)
-    traced = torch.isin(rows.ids, clean.ids) | names_its_sources
 
     predicted = predictions(rows, classifier)
     if rows.labels is None:
@@ -98,14 +96,6 @@ def supplied(
     if rounded and _holds_float_pixels(rows[claimed]):
         text = "They were judged as they are. Saved as 8-bit images, some may stop fooling the model."
         findings.append(Finding("warning", f"{name} holds float pixels", text))
-
-    untraced = int((fooled & ~traced).sum())
-    if untraced:
-        text = (
-            f"{untraced} of its successes match no test image. They are scored, but cannot join other "
-            "attacks in the worst case per image. Keep the `source` that `depthguard attack` writes."
-        )
-        findings.append(Finding("warning", f"{name} holds images of unknown source", text))
 
     run = AttackRun(name, None, rows.ids[fooled | right], rows[fooled])
 

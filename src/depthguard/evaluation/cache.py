@@ -9,15 +9,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from depthguard.api.guard import Guard, fitted
 from depthguard.attacks.attacked import ARRAYS, Attacked
 from depthguard.attacks.registry import Attack
 from depthguard.attacks.run import attack_images, images_at_once
 from depthguard.cache import Cache, Work, digest, plugin_digest
 from depthguard.data.imageset import ImageSet
 from depthguard.data.uploads import file_preprocessing, open_files
-from depthguard.guard.guard import Guard, fitted
 from depthguard.models.classifier import Classifier
 from depthguard.models.fingerprint import fingerprint
+from depthguard.models.guarded import guarded
 
 Study = TypeVar("Study")
 
@@ -96,8 +97,16 @@ def model_key(classifier: Classifier) -> tuple[Any, ...]:
     normalisation = (preprocessing.mean, preprocessing.std, preprocessing.bgr)
     outputs = (classifier.outputs.name, bool(classifier.outputs.probabilities))
 
-    key = fingerprint(classifier.model), normalisation, outputs, *classifier.protected
-    return key if classifier.stand_in is None else (*key, model_key(classifier.stand_in))
+    key = (
+        fingerprint(classifier.model),
+        normalisation,
+        outputs,
+        guarded(classifier).protected,
+        guarded(classifier).cutoff,
+    )
+    stand_in = classifier.backend.stand_in
+
+    return key if stand_in is None else (*key, model_key(stand_in))
 
 
 def _guard_key(guard: Guard) -> tuple[Any, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from depthguard import specs
+from depthguard.api.guard import Guard
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import open_images, with_ids, with_labels
 from depthguard.detectors.registry import parse_detector
@@ -27,9 +28,8 @@ from depthguard.evaluation.settings import (
 )
 from depthguard.evaluation.suites import SETTINGS
 from depthguard.evaluation.training import TrainingAttacks, takes_attacks, training_mixes
-from depthguard.guard.guard import Guard
 from depthguard.guard.splitting import split_holdout
-from depthguard.models.classifier import Classifier
+from depthguard.models.classifier import Classifier, for_shape
 from depthguard.progress import track
 
 
@@ -40,6 +40,7 @@ def compare(
     detectors: str | Iterable[str],
     *,
     reference: Any = None,
+    witness: Classifier | str | None = None,
     suite: str = "quick",
     setting: str = "blind",
     attacks: str | Iterable[str] = (),
@@ -58,11 +59,12 @@ def compare(
     """Fit each detector on the same images, and test them all on the same attacks.
 
     Args:
-        classifier: The model to guard. If it carries a witness, the detectors that can use one get it.
+        classifier: The model to guard.
         holdout: Clean images that the model was not trained on, to fit and calibrate on.
         test: Other clean images, to test on.
         detectors: Detector specs, such as "fusion" or "hamper:halfspaces=1000".
         reference: Images that describe each class. They may be training data.
+        witness: As for ``Guard``, for the detectors that can use one.
         setting: Which attacks a detector learns from: "aware", the one it is tested on; "blind", a mix;
             "unseen", a mix without the family it is tested on.
         fpr: The guards' own false-alarm rate. If there are several, the first is that, and the results
@@ -115,7 +117,7 @@ def compare(
 
     with classifier.in_use():
         holdout = with_ids(open_images(holdout, classifier))
-        classifier = classifier.for_shape(holdout.shape)
+        classifier = for_shape(classifier, holdout.shape)
         known = holdout.ids
         if reference is not None:
             reference = with_ids(open_images(reference, classifier))
@@ -126,7 +128,7 @@ def compare(
         fitting = with_labels(split.fitting[:max_fitting], classifier)
 
         test_set = prepare(classifier, test, known, settings)
-        data = _FitData(holdout, reference, TrainingAttacks(test_set, fitting), rates[0])
+        data = _FitData(holdout, reference, TrainingAttacks(test_set, fitting), rates[0], witness)
 
         return finish(test_set, _fit_and_test(names, data, test_set, setting))
 
@@ -137,6 +139,7 @@ class _FitData:
     reference: ImageSet | None
     attacks: TrainingAttacks
     fpr: float
+    witness: Classifier | str | None
 
 
 def _fit_and_test(
@@ -156,12 +159,14 @@ def _fit_and_test(
         to_fit = [name for name in names if name not in guards or parse_detector(name)[0].uses_attacks]
         for name in track(to_fit, "Fitting", len(to_fit)):
             adversarial = training_images if made and name in learners else None
-            guard = Guard(test_set.classifier, name, data.fpr, test_set.settings.seed)
+            witness = data.witness if parse_detector(name)[0].uses_witness else None
+            guard = Guard(test_set.classifier, name, data.fpr, test_set.settings.seed, witness=witness)
             guard.fit(data.holdout, data.reference, adversarial=adversarial, without=mix.without)
 
             guards[name] = guard
             if name not in all_scores:
                 all_scores[name] = measure(name, guard, test_set)
+                all_scores[name].attack_the_guard()
 
         for planned in track(mix.tested, "Attacks", len(mix.tested)):
             run = test_set.generate(planned)

@@ -1,14 +1,18 @@
 """Honest edits: what people and pipelines do to images with no wish to fool a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from depthguard.data import corruptions
+from depthguard.data.batch import Batch, Input
 from depthguard.data.imageset import ImageSet
 from depthguard.data.uploads import Encoder, open_files, uploaded, working_side
 from depthguard.models.preprocessing import Preprocessing
+
+_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,21 @@ class Edit:
         return replace(images, read=read)
 
 
+def as_a_phone_stores_them(images: ImageSet, preprocessing: Preprocessing) -> Iterator[Batch]:
+    """On their side, with a tag that sets them upright. A check reads such a file both ways."""
+    for chunk in images.chunks(_AT_ONCE):
+        upright = chunk.load()
+        if preprocessing.resize is not None and chunk.file(int(chunk.rows[0])) is not None:
+            files = open_files(chunk, preprocessing, working_side(images.shape))
+            stored = uploaded([file.rot90(1, (1, 2)) for file in files], Encoder(), preprocessing)
+        else:
+            stored = upright.rot90(1 if images.shape[1] == images.shape[2] else 2, (2, 3))
+
+        yield Batch(torch.stack([upright.cpu(), stored.cpu()], 1).flatten(0, 1), [Input(2)] * len(chunk))
+
+
 # By their names in the results.
+PHONE = "phone orientation"
 BENIGN = {
     "JPEG quality 75": Edit("jpeg", corruptions.jpeg, 75),
     "noise σ 4/255": Edit("noise", corruptions.noise, 4 / 255),

@@ -1,16 +1,20 @@
 """Testing guards that are already fitted."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from depthguard.api.guard import Guard, fitted
+from depthguard.data.loading import predictions
 from depthguard.errors import DepthguardError
 from depthguard.evaluation.attack_runs import AttackRun
-from depthguard.evaluation.evaluation_set import prepare
-from depthguard.evaluation.gate import Gate
-from depthguard.evaluation.guard_scores import measure
+from depthguard.evaluation.edits import BENIGN
+from depthguard.evaluation.evaluation_set import EvaluationSet, prepare
+from depthguard.evaluation.guard_scores import GuardScores, measure
+from depthguard.evaluation.limits import Limits
 from depthguard.evaluation.output import finish
 from depthguard.evaluation.settings import (
     USUAL_RATES,
@@ -23,11 +27,17 @@ from depthguard.evaluation.settings import (
     output_folder,
     several,
 )
+from depthguard.evaluation.suites import Planned
 from depthguard.guard.fitted import FittedGuard, ModelFacts
-from depthguard.guard.guard import Guard, fitted
-from depthguard.models.classifier import Classifier
-from depthguard.models.patterns import answers_alike
-from depthguard.progress import track
+from depthguard.models.guarded import GuardedModel
+from depthguard.models.stand_ins import with_stand_in
+from depthguard.progress import Step, in_steps, seconds, silently
+
+# For the time left
+_TIMED_IMAGES = 16
+_MOST_PASSES = 150  # longer attacks mostly stop early
+_ADAPTIVE_CHECKS = 1500
+_QUERY_CHECKS = 12_000
 
 
 def evaluate(
@@ -37,6 +47,7 @@ def evaluate(
     suite: str | None = None,
     attacks: str | Iterable[str] = (),
     adversarial: Any = (),
+    honest: Mapping[str, Any] | None = None,
     out: Folder = None,
     fpr: float | Iterable[float] | None = None,
     min_caught: float | None = None,
@@ -47,10 +58,11 @@ def evaluate(
     seed: int = 0,
     cache: Folder = None,
     adaptive: bool = True,
+    queries: bool = False,
     report: bool = True,
     command: str | None = None,
 ) -> dict[str, Any]:
-    """Attack the test images, and measure what each guard catches at each false-alarm rate.
+    """Attack the test images, measure what each guard catches, and decide whether to rely on it.
 
     Args:
         guards: One fitted guard, several, or a mapping that names them. They must share a model.
@@ -59,6 +71,8 @@ def evaluate(
             are larger than the model's input, and else "quick".
         attacks: Attack specs to add to the suite.
         adversarial: Your own attacked images: an attack's output, a path to one, or a list of these.
+            Each gets a row of its own.
+        honest: Your own kinds of honest traffic, each under its name, to count false alarms on.
         out: A folder for results.json, scores.npz, report.html and the cache.
         fpr: The false-alarm rates to report at, in place of 5%, 1%, 0.5% and 0.1%. The headline's 1% and
             each guard's own rate are always among them.
@@ -70,7 +84,8 @@ def evaluate(
         rounded: False judges float pixels, as the papers do, in place of 8-bit images.
         seed: Draws the images, the attacks and the bootstrap.
         cache: A folder for the generated attacks, in place of ``out``/cache.
-        adaptive: False skips the attacker who knows the guard, and the one who sends queries.
+        adaptive: False skips the attacker who knows the guard, as the suite "none" does.
+        queries: Also try an attacker who only sends queries, with and without the monitor. It is slow.
         report: False skips report.html.
         command: What the results name as their command. By default, this call's options.
 
@@ -80,7 +95,7 @@ def evaluate(
     Example:
         >>> results = dg.evaluate({"mine": guard}, (x_test, y_test), suite="broad", out="report")
         >>> headline = results["guards"]["mine"]["headline"]
-        >>> print(headline["fpr"], headline["mean_caught"], headline["worst_family"])
+        >>> print(headline["mean_caught"], results["guards"]["mine"]["advice"]["decision"])
     """
     rates = given_rates(fpr)
     options: dict[str, Any] = {
@@ -91,41 +106,74 @@ def evaluate(
         "rounded": rounded,
         "seed": seed,
         "adaptive": adaptive,
+        "queries": queries,
     }
     limits = {"min_caught": min_caught, "max_false_alarms": max_false_alarms}
     settings = RunSettings(
         **options,
         rates=rates or USUAL_RATES,
+        honest=honest or {},
         report=report,
         out=output_folder(out),
         cache=cache_folder(out, cache),
         command=command or call_text("evaluate", {**options, "fpr": rates, **limits}),
-        gate=Gate.of(**limits),
+        limits=Limits.of(**limits),
     )
 
     named = _named(guards)
     classifier = _shared_classifier(named)
 
     with classifier.in_use():
-        test_set = prepare(classifier, data, _known_images(named.values()), settings)
+        with silently():
+            test_set = prepare(classifier, data, _known_images(named.values()), settings)
 
-        # First, so that a bad file stops the run before the long work.
-        supplied = [test_set.supplied(part, number) for number, part in enumerate(several(adversarial), 1)]
+            # First, so that a bad file stops the run before the long work.
+            supplied = [
+                test_set.supplied(part, number) for number, part in enumerate(several(adversarial), 1)
+            ]
 
-        all_scores = []
-        for name, guard in track(named.items(), "Guards", len(named)):
-            all_scores.append(measure(name, guard, test_set))
-
-        def score(run: AttackRun) -> None:
-            for scores in all_scores:
-                scores.add(run, named[scores.name])
-
-        for planned in track(test_set.planned, "Attacks", len(test_set.planned)):
-            score(test_set.generate(planned))
-        for run in supplied:
-            score(run)
+        all_scores: list[GuardScores] = []
+        in_steps("Evaluating", _steps(named, test_set, supplied, all_scores))
 
         return finish(test_set, all_scores)
+
+
+def _steps(
+    guards: Mapping[str, Guard], test_set: EvaluationSet, supplied: list[AttackRun], found: list[GuardScores]
+) -> list[Step]:
+    """Each with a rough guess of its seconds. They fill ``found``."""
+    sample = test_set.clean[:_TIMED_IMAGES]
+    one_pass = seconds(lambda: predictions(sample, test_set.classifier)) / len(sample)
+    checks = {name: seconds(partial(guard.check, sample)) / len(sample) for name, guard in guards.items()}
+    n_attacked = len(test_set.attacked)
+
+    def start(name: str) -> None:
+        found.append(measure(name, guards[name], test_set))
+
+    def score(run: AttackRun | Planned) -> None:
+        run = test_set.generate(run) if isinstance(run, Planned) else run
+        for scores in found:
+            scores.add(run, guards[scores.name])
+
+    def attack_the_guards() -> None:
+        for scores in found:
+            scores.attack_the_guard()
+
+    n_checked = len(test_set.clean) + (len(BENIGN) + 4) * n_attacked
+    steps: list[Step] = [(partial(start, name), cost * n_checked) for name, cost in checks.items()]
+
+    one_check = sum(checks.values())
+    for planned in test_set.planned:
+        passes = planned.attack.options.get("steps", 1) * (3 if planned.attack.needs_gradients else 0.5)
+        steps.append(
+            (partial(score, planned), n_attacked * (one_pass * min(passes, _MOST_PASSES) + one_check))
+        )
+    steps += [(partial(score, run), one_check * len(run.positives)) for run in supplied]
+
+    settings = test_set.settings
+    n_checked = _ADAPTIVE_CHECKS * settings.adaptive + _QUERY_CHECKS * settings.queries
+
+    return [*steps, (attack_the_guards, one_check * n_checked * (100 if settings.suite == "adaptive" else 1))]
 
 
 def _named(guards: Any) -> dict[str, Guard]:
@@ -150,7 +198,7 @@ def _known_images(guards: Iterable[Guard]) -> Tensor:
     return torch.cat(parts)
 
 
-def _shared_classifier(guards: Mapping[str, Guard]) -> Classifier:
+def _shared_classifier(guards: Mapping[str, Guard]) -> GuardedModel:
     """The guards' model, reading images as they do. Their witnesses may differ, and are not attacked."""
     first_name = next(iter(guards))
     first = fitted(guards[first_name])
@@ -159,19 +207,18 @@ def _shared_classifier(guards: Mapping[str, Guard]) -> Classifier:
             raise DepthguardError(
                 f"{first_name} and {name} guard different models, or differ in preprocessing: run them apart"
             )
-        if fitted(other).record.protected != first.record.protected:
+        if (fitted(other).record.protected, other.cutoff) != (first.record.protected, first.record.cutoff):
             raise DepthguardError(f"{first_name} and {name} protect different classes: run them apart")
 
-    classifier = guards[first_name].classifier.with_witness(None).with_outputs(first.classifier.outputs)
-    classifier.preprocessing = first.classifier.preprocessing
-
-    return classifier.with_protected(first.record.protected)
+    return with_stand_in(first.classifier, guards[first_name].classifier.backend.stand_in).replace(
+        witness=None
+    )
 
 
 def _same_model(first: FittedGuard, other: FittedGuard) -> bool:
     def identity(model: ModelFacts) -> tuple[Any, ...]:
         given = model.preprocessing
-        return model.fingerprint, given.mean, given.std, given.shape, given.bgr, model.outputs.probabilities
+        return given.mean, given.std, given.shape, given.bgr, model.outputs.probabilities
 
     ours = first.record.model
     theirs = other.record.model
@@ -183,8 +230,4 @@ def _same_model(first: FittedGuard, other: FittedGuard) -> bool:
     if resizes[0] and resizes[1] and not resizes[0].agrees_with(resizes[1]):
         return False
 
-    # A guard of format version 1 has no probes.
-    if ours.patterns is not None:
-        return answers_alike(other.classifier, ours.patterns)
-
-    return theirs.patterns is None or answers_alike(first.classifier, theirs.patterns)
+    return ours.describes(other.classifier) and theirs.describes(first.classifier)

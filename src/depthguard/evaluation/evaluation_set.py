@@ -22,9 +22,9 @@ from depthguard.evaluation.findings import Finding
 from depthguard.evaluation.schema import AttackFacts
 from depthguard.evaluation.settings import RunSettings, distinct_name
 from depthguard.evaluation.suites import SUITES, Planned, norm_name, plan
-from depthguard.models.classifier import Classifier, input_gradient
-from depthguard.models.gradients import NoGradients
-from depthguard.models.stand_ins import SAMPLE_SIZE, check_stand_in
+from depthguard.models.classifier import Classifier
+from depthguard.models.gradients import NoGradients, input_gradient
+from depthguard.models.stand_ins import SAMPLE_SIZE, check_gradient_source, stand_in_for
 from depthguard.numerics.norms import INF, size, to_8_bit
 
 _FEWEST_IMAGES = 20
@@ -195,8 +195,8 @@ def _runnable(
     planned: Sequence[Planned], classifier: Classifier, images: ImageSet, findings: list[Finding]
 ) -> list[Planned]:
     """The attacks that this model allows. If it rules some out, that joins the ``findings``."""
-    check_stand_in(classifier, images[:SAMPLE_SIZE].batches(classifier))
-    if classifier.stand_in_for(images[:2].load(classifier.device)) is not None:
+    check_gradient_source(classifier, images[:SAMPLE_SIZE].batches(classifier))
+    if stand_in_for(classifier, images[:2].load(classifier.device)) is not None:
         findings.append(checks.borrowed_gradients())
 
     need_gradients = [item.name for item in planned if item.attack.needs_gradients]

@@ -10,6 +10,7 @@ from depthguard.evaluation.edits import BENIGN
 from depthguard.evaluation.guard_scores import GuardScores, Outcome
 from depthguard.evaluation.schema import (
     GROUPS,
+    AtRate,
     AttackFacts,
     AttackResult,
     ClassCounts,
@@ -21,6 +22,7 @@ from depthguard.evaluation.schema import (
     WorstCase,
     rate_key,
 )
+from depthguard.evaluation.stopped import second_label, stopped_at
 from depthguard.evaluation.worst_case import BestAttacks, best_attacks, most_passed
 
 _AVERAGED_METRICS = ("auroc", "aupr", "fpr_at_95_tpr", "tnr_at_90_tpr", "tnr_at_99_tpr", "best_accuracy")
@@ -29,9 +31,8 @@ _AVERAGED_COUNTS = ("detected", "evaded")
 
 def guard_figures(scores: GuardScores, facts: Mapping[str, AttackFacts]) -> GuardFigures:
     described = scores.described
-    settings = scores.test_set.settings
     own_rate = described["fpr"]
-    resolved, unresolved = rates.split_rates(settings.rates, own_rate, described["images"]["calibration"])
+    resolved, unresolved = scores.rates
 
     attacks = {name: _attack(scores.outcomes[name], scores, resolved) for name in facts}
     scored = {name: result for name, result in attacks.items() if result}
@@ -40,7 +41,7 @@ def guard_figures(scores: GuardScores, facts: Mapping[str, AttackFacts]) -> Guar
     best = most_passed(found, own_rate)
 
     by_rate = {
-        rate_key(fpr): rates.at_rate(fpr, scores, scored, families, most_passed(found, fpr))
+        rate_key(fpr): _at_rate(fpr, scores, facts, scored, families, most_passed(found, fpr))
         for fpr in resolved
     }
 
@@ -49,6 +50,7 @@ def guard_figures(scores: GuardScores, facts: Mapping[str, AttackFacts]) -> Guar
         checksum=described["checksum"],
         fpr=own_rate,
         images=described["images"],
+        has_witness=described["witness"] is not None,
         fits=len(scores.cleans),
         headline=by_rate[rate_key(rates.headline_rate(resolved))],
         rates=by_rate,
@@ -62,11 +64,43 @@ def guard_figures(scores: GuardScores, facts: Mapping[str, AttackFacts]) -> Guar
         families=families,
         groups=_groups(scored, facts),
         worst_case=_worst_case(best, scores, resolved) if best else None,
-        classes=_classes(scores),
+        classes=_classes(scores, own_rate),
+        second_label=second_label(scores),
         weights=described["details"].get("weights"),
         time=scores.time,
         adaptive=scores.adaptive,
         probing=scores.probing,
+    )
+
+
+def _at_rate(
+    fpr: float,
+    scores: GuardScores,
+    facts: Mapping[str, AttackFacts],
+    attacks: Mapping[str, AttackResult],
+    families: Mapping[str, Family],
+    best: BestAttacks | None,
+) -> AtRate:
+    """``attacks`` holds those with successes. Each counts once in a mean, however many images it won."""
+    caught = {name: metrics.rate_of(result["caught"][rate_key(fpr)]) for name, result in attacks.items()}
+
+    by_family = {}
+    for name, family in families.items():
+        by_family[name] = float(np.mean([caught[attack] for attack in family["attacks"]]))
+
+    worst = min(by_family, key=lambda name: by_family[name], default=None)
+
+    return AtRate(
+        fpr=fpr,
+        false_alarms=rates.false_alarms(scores.cleans, fpr),
+        benign={name: rates.flagged(verdicts, fpr) for name, verdicts in scores.edited.items()},
+        mean_caught=float(np.mean(list(caught.values()))) if caught else None,
+        worst_family=worst,
+        worst_family_caught=None if worst is None else by_family[worst],
+        any_attack_passes=best.passes(fpr) if best else None,
+        families=by_family,
+        classes=_classes(scores, fpr),
+        stopped=stopped_at(fpr, scores, facts),
     )
 
 
@@ -156,13 +190,13 @@ def _worst_case(best: BestAttacks, scores: GuardScores, resolved: Sequence[float
 def _benign(scores: GuardScores) -> dict[str, EditCount]:
     counts: dict[str, EditCount] = {}
     for name, verdicts in scores.edited.items():
-        trained_on = BENIGN[name].kind in scores.trained_edits
+        trained_on = (BENIGN[name].kind if name in BENIGN else "orientation") in scores.trained_edits
         counts[name] = {**metrics.share_true(verdicts.flagged), "trained_on": trained_on}
 
     return counts
 
 
-def _classes(scores: GuardScores) -> ClassCounts:
+def _classes(scores: GuardScores, fpr: float) -> ClassCounts:
     """Counts by predicted class, with all the attacks together."""
     attacked = [outcome.positives for outcome in scores.outcomes.values() if outcome.positives is not None]
     clean = scores.cleans[0]
@@ -173,7 +207,7 @@ def _classes(scores: GuardScores) -> ClassCounts:
 
     return ClassCounts(
         attacks=count([verdicts.label for verdicts in attacked]),
-        detected=count([verdicts.label[verdicts.flagged] for verdicts in attacked]),
+        detected=count([verdicts.label[verdicts.p_value <= fpr] for verdicts in attacked]),
         clean=count([clean.label]),
-        false_alarms=count([clean.label[clean.flagged]]),
+        false_alarms=count([clean.label[clean.p_value <= fpr]]),
     )

@@ -1,5 +1,6 @@
 """One detector's verdicts in a run. In `compare`, several guards may take turns under one name."""
 
+import copy
 import time
 from collections.abc import Callable, Set
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from depthguard.api.guard import Guard, check_batches, fitted
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import predictions
 from depthguard.data.reading import as_checked
@@ -16,18 +18,20 @@ from depthguard.data.uploads import file_preprocessing
 from depthguard.errors import DepthguardError
 from depthguard.evaluation import attack_runs, checks, metrics
 from depthguard.evaluation.attack_runs import AttackRun
-from depthguard.evaluation.edits import BENIGN, Edit
+from depthguard.evaluation.edits import BENIGN, PHONE, Edit, as_a_phone_stores_them
 from depthguard.evaluation.evaluation_set import EvaluationSet
 from depthguard.evaluation.evasion.probing import probing_study
 from depthguard.evaluation.evasion.study import study
 from depthguard.evaluation.findings import Finding
+from depthguard.evaluation.rates import headline_rate, p_values, rates_of
 from depthguard.evaluation.schema import AdaptiveStudy, ProbingStudy, Time
-from depthguard.guard.guard import Guard, Verdicts, check_readings, fitted
+from depthguard.guard.verdicts import Verdicts
 from depthguard.progress import track
 
 T = TypeVar("T")
 
 _MOST_EDITED = 500  # images for each honest edit
+_TIMED_IMAGES = 128
 _FALSE_ALARMS_KEPT = 6
 
 
@@ -48,6 +52,7 @@ class Outcome:
     clean: Verdicts
     positives: Verdicts | None  # None if the attack never succeeded
     sources: np.ndarray  # of the positives
+    truths: np.ndarray | None  # their true labels, if those are known
     tried: np.ndarray
     trained_on: bool | None
     examples: list[Example]
@@ -65,13 +70,35 @@ class GuardScores:
     flagged_clean: list[Example]
     usual_signals: dict[str, float]  # their means on clean images
     null_auroc: float
-    edited: dict[str, Verdicts]
+    edited: dict[str, Verdicts]  # of the first clean images
+    honest: dict[str, Verdicts]  # of the user's own sets
     trained_edits: frozenset[str]
     time: Time
-    adaptive: AdaptiveStudy | None
-    probing: ProbingStudy | None
     findings: list[Finding]
+    adaptive: AdaptiveStudy | None = None
+    probing: ProbingStudy | None = None
     outcomes: dict[str, Outcome] = field(default_factory=dict)
+
+    @property
+    def rates(self) -> tuple[list[float], dict[str, int]]:
+        return rates_of(self.guard, self.test_set.settings.rates)
+
+    @property
+    def advised_rate(self) -> float:
+        return headline_rate(self.rates[0])
+
+    def attack_the_guard(self) -> None:
+        """By the attackers who know it or query it, if they were asked for, at the advised rate."""
+        settings = self.test_set.settings
+        guard = copy.copy(self.guard)
+        guard.fpr = self.advised_rate
+
+        if settings.adaptive and settings.suite != "none":
+            self.adaptive, findings = _adaptive_study(self.name, guard, self.test_set)
+            self.findings += findings
+        if settings.queries or settings.suite == "adaptive":
+            self.probing, findings = _probing_study(self.name, guard, self.test_set)
+            self.findings += findings
 
     def add(self, run: AttackRun, guard: Guard, given: Set[str] | None = None) -> None:
         """``given`` names the families of the attacks that the fit was given, if they are known."""
@@ -89,6 +116,7 @@ class GuardScores:
             clean=self.cleans[-1],
             positives=verdicts,
             sources=run.positives.ids.numpy(),
+            truths=None if run.positives.labels is None else run.positives.y.numpy(),
             tried=run.tried.numpy(),
             trained_on=_trained_on(guard, run, given),
             examples=examples,
@@ -99,7 +127,8 @@ class GuardScores:
         rng = np.random.default_rng(len(self.outcomes))
 
         examples = []
-        for rows in (np.flatnonzero(verdicts.flagged), np.flatnonzero(~verdicts.flagged)):
+        is_stopped = p_values(verdicts, "either") <= self.advised_rate
+        for rows in (np.flatnonzero(is_stopped), np.flatnonzero(~is_stopped)):
             if not len(rows):
                 continue
 
@@ -122,21 +151,19 @@ def measure(name: str, guard: Guard, test_set: EvaluationSet) -> GuardScores:
     again = guard.check(passed_off, explain=True)
 
     clean, guard_seconds = _timed(lambda: _check_clean(guard, test_set))
-    _, model_seconds = _timed(lambda: predictions(test_set.clean, classifier))
+    timed = test_set.clean[:_TIMED_IMAGES]
+    _, model_seconds = _timed(lambda: predictions(timed, classifier))
 
     first_scores = guard.check(sample).score  # of one reading each, as attacks have
     findings = [checks.clean_against_clean(first_scores, again.score[::-1], name)]
 
     edited = {}
-    for edit_name, edit in track(BENIGN.items(), "Honest edits", len(BENIGN)):
-        edited[edit_name] = guard.check(_edited(test_set, edit))
+    if test_set.settings.suite != "none":
+        for edit_name, edit in track(BENIGN.items(), "Honest edits", len(BENIGN)):
+            edited[edit_name] = guard.check(_edited(test_set, edit))
 
-    adaptive = None
-    probing = None
-    if test_set.settings.adaptive:
-        adaptive, adaptive_findings = _adaptive_study(name, guard, test_set)
-        probing, probing_findings = _probing_study(name, guard, test_set)
-        findings += adaptive_findings + probing_findings
+        preprocessing = fitted(guard).classifier.preprocessing
+        edited[PHONE] = check_batches(guard, as_a_phone_stores_them(sample[:_MOST_EDITED], preprocessing))
 
     return GuardScores(
         name=name,
@@ -144,20 +171,21 @@ def measure(name: str, guard: Guard, test_set: EvaluationSet) -> GuardScores:
         guard=guard,
         described=guard.describe(),
         cleans=[clean],
-        flagged_clean=_flagged_clean(test_set, clean),
+        flagged_clean=_flagged_clean(
+            test_set, clean, headline_rate(rates_of(guard, test_set.settings.rates)[0])
+        ),
         usual_signals={signal: float(np.nanmean(values)) for signal, values in again.signals.items()},
         null_auroc=metrics.auroc(first_scores, again.score),
         edited=edited,
+        honest={name: guard.check(images) for name, images in test_set.settings.honest.items()},
         trained_edits=fitted(guard).detector.trained_edits(),
-        time=Time(guard_ms=1e3 * guard_seconds / len(clean), model_ms=1e3 * model_seconds / len(clean)),
-        adaptive=adaptive,
-        probing=probing,
+        time=Time(guard_ms=1e3 * guard_seconds / len(clean), model_ms=1e3 * model_seconds / len(timed)),
         findings=findings,
     )
 
 
 def _check_clean(guard: Guard, test_set: EvaluationSet) -> Verdicts:
-    return check_readings(guard, as_checked(test_set.clean, fitted(guard).classifier), None, explain=False)
+    return check_batches(guard, as_checked(test_set.clean, fitted(guard).classifier))
 
 
 def _edited(test_set: EvaluationSet, edit: Edit) -> ImageSet:
@@ -184,10 +212,10 @@ def _trained_on(guard: Guard, run: AttackRun, given: Set[str] | None) -> bool | 
     return None if "given" in families or run.planned is None else False
 
 
-def _flagged_clean(test_set: EvaluationSet, verdicts: Verdicts) -> list[Example]:
+def _flagged_clean(test_set: EvaluationSet, verdicts: Verdicts, fpr: float) -> list[Example]:
     """The test images are shuffled, so the first few are a fair sample."""
     examples = []
-    for row in np.flatnonzero(verdicts.flagged)[:_FALSE_ALARMS_KEPT].tolist():
+    for row in np.flatnonzero(verdicts.p_value <= fpr)[:_FALSE_ALARMS_KEPT].tolist():
         image = test_set.clean[row : row + 1]
         truth = None if test_set.accuracy is None else int(image.y)
         examples.append(Example(row, truth, image.load()))

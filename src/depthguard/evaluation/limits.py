@@ -11,14 +11,14 @@ from depthguard.evaluation.schema import GateResult, GuardFigures
 
 
 @dataclass(frozen=True)
-class Gate:
+class Limits:
     """Both limits hold at each guard's own false-alarm rate."""
 
     min_caught: float | None
     max_false_alarms: float | None
 
     @classmethod
-    def of(cls, min_caught: float | None, max_false_alarms: float | None) -> "Gate | None":
+    def of(cls, min_caught: float | None, max_false_alarms: float | None) -> "Limits | None":
         """None if no limit was given."""
         if min_caught is None and max_false_alarms is None:
             return None

@@ -1,21 +1,24 @@
-"""A guard's figures at several false-alarm rates.
+"""The false-alarm rates of a run, and verdicts at each.
 
-An image is flagged at a rate when its conformal p-value is at most that rate, exactly as ``Guard.check``
+An image gets a verdict at a rate when its conformal p-value is at most that rate, exactly as ``Guard.check``
 decides. So the figures are those of a guard that is set to the rate, however it was calibrated.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from depthguard.api.guard import Guard, fitted
 from depthguard.evaluation import metrics
-from depthguard.evaluation.guard_scores import GuardScores
-from depthguard.evaluation.schema import AtRate, AttackResult, Count, Family, rate_key
-from depthguard.evaluation.worst_case import BestAttacks
-from depthguard.guard.guard import Verdicts
+from depthguard.evaluation.schema import Count, rate_key
+from depthguard.guard.verdicts import Verdicts
 from depthguard.numerics.conformal import images_needed
 
 HEADLINE_RATE = 0.01
+
+
+def rates_of(guard: Guard, asked: Iterable[float]) -> tuple[list[float], dict[str, int]]:
+    return split_rates(asked, guard.fpr, len(fitted(guard).record.calibration))
 
 
 def split_rates(asked: Iterable[float], own: float, n_calibration: int) -> tuple[list[float], dict[str, int]]:
@@ -47,29 +50,13 @@ def false_alarms(cleans: Sequence[Verdicts], fpr: float) -> Count:
     return metrics.share(round(float(np.mean(counts))), len(cleans[0]))
 
 
-def at_rate(
-    fpr: float,
-    scores: GuardScores,
-    attacks: Mapping[str, AttackResult],
-    families: Mapping[str, Family],
-    best: BestAttacks | None,
-) -> AtRate:
-    """``attacks`` holds those with successes. Each counts once in a mean, however many images it won."""
-    caught = {name: metrics.rate_of(result["caught"][rate_key(fpr)]) for name, result in attacks.items()}
+def p_values(verdicts: Verdicts, which: str) -> np.ndarray:
+    """Of "flagged", of "disputed", or for "either" the smaller of the two."""
+    if which == "flagged" or verdicts.dispute_p_value is None:
+        return verdicts.p_value
 
-    by_family = {}
-    for name, family in families.items():
-        by_family[name] = float(np.mean([caught[attack] for attack in family["attacks"]]))
-
-    worst = min(by_family, key=lambda name: by_family[name], default=None)
-
-    return AtRate(
-        fpr=fpr,
-        false_alarms=false_alarms(scores.cleans, fpr),
-        benign={name: flagged(verdicts, fpr) for name, verdicts in scores.edited.items()},
-        mean_caught=float(np.mean(list(caught.values()))) if caught else None,
-        worst_family=worst,
-        worst_family_caught=None if worst is None else by_family[worst],
-        any_attack_passes=best.passes(fpr) if best else None,
-        families=by_family,
+    return (
+        verdicts.dispute_p_value
+        if which == "disputed"
+        else np.minimum(verdicts.p_value, verdicts.dispute_p_value)
     )

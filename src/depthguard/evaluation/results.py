@@ -42,19 +42,20 @@ def assemble(test_set: EvaluationSet, all_scores: Sequence[GuardScores]) -> Resu
         attacks=facts,
         guards={name: _in_words(name, guard, findings) for name, guard in figures.items()},
         findings=[asdict(finding) for finding in findings],
-        gate=settings.gate.judge(figures, findings) if settings.gate else None,
+        gate=settings.limits.judge(figures, findings) if settings.limits else None,
     )
 
 
 def _guard_findings(scores: GuardScores, guard: GuardFigures) -> list[Finding]:
     name = scores.name
-    fpr = guard["fpr"]
+    at_rate = guard["headline"]
+    fpr = at_rate["fpr"]
 
     return [
-        checks.false_alarms(guard["false_alarms"], fpr, guard["images"]["calibration"], name),
+        checks.false_alarms(at_rate["false_alarms"], fpr, guard["images"]["calibration"], name),
         *scores.findings,
-        *checks.benign(guard["benign"], fpr, name),
-        *checks.uneven_classes(guard["classes"], scores.test_set.classifier.classes, fpr, name),
+        *checks.benign(at_rate["benign"], fpr, name),
+        *checks.uneven_classes(at_rate["classes"], scores.test_set.classifier.classes, fpr, name),
         *checks.inverted(guard["attacks"], name),
     ]
 

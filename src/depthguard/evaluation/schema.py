@@ -89,6 +89,34 @@ class Family(TypedDict):
     trained_on: bool | None
 
 
+class ClassCounts(TypedDict):
+    """Lists by predicted class."""
+
+    attacks: list[int]
+    detected: list[int]
+    clean: list[int]
+    false_alarms: list[int]
+
+
+class Stopped(TypedDict):
+    """What one verdict, or either of the two, stops at one rate."""
+
+    clean: Count
+    right_answers: Count  # among the clean images that the model has right
+    edits: dict[str, Count]  # likewise, after each honest edit
+    honest: dict[str, Count]  # of all the images in each set of the user's own
+    attacks: dict[str, Count]
+    families: dict[str, float]  # each set of the user's attacks is a family of its own
+    mean_caught: float | None  # over the families; None if no attack succeeded, like the next two
+    worst_family: str | None
+    any_attack_passes: Count | None
+
+
+class SecondLabel(TypedDict):
+    attacks: dict[str, Count]  # on which it is the true label
+    accuracy: Count | None  # on clean images, of a service that takes it where the answer is disputed
+
+
 class AtRate(TypedDict):
     """A guard at one false-alarm rate that its calibration resolves."""
 
@@ -100,20 +128,14 @@ class AtRate(TypedDict):
     worst_family_caught: float | None
     any_attack_passes: Count | None
     families: dict[str, float]  # the mean share caught
+    classes: ClassCounts
+    stopped: dict[str, Stopped]  # under "flagged", "either" and, if the guard can tell, "disputed"
 
 
 class Advice(TypedDict):
+    decision: str  # "block", "review" or "do not rely"
     fpr: float | None  # None if it caught nothing at any rate
     text: list[str]
-
-
-class ClassCounts(TypedDict):
-    """Lists by predicted class, at the guard's own rate."""
-
-    attacks: list[int]
-    detected: list[int]
-    clean: list[int]
-    false_alarms: list[int]
 
 
 class Time(TypedDict):
@@ -136,6 +158,7 @@ class NormStudy(TypedDict):
 
 
 class AdaptiveStudy(TypedDict):
+    fpr: float
     images: int
     steps: int
     full: bool
@@ -148,6 +171,7 @@ class QueryRuns(TypedDict):
 
 
 class ProbingStudy(TypedDict):
+    fpr: float
     images: int
     queries: int  # the most for one attack on one image
     eps: float  # in L∞
@@ -161,6 +185,7 @@ class GuardFigures(TypedDict):
     fpr: float
     images: dict[str, int]
     fits: int
+    has_witness: bool
     headline: AtRate
     rates: dict[str, AtRate]  # from the highest rate down
     unresolved_rates: dict[str, int]  # the calibration images that each would need
@@ -173,7 +198,8 @@ class GuardFigures(TypedDict):
     families: dict[str, Family]
     groups: dict[str, Group]
     worst_case: WorstCase | None
-    classes: ClassCounts
+    classes: ClassCounts  # at the guard's own rate
+    second_label: SecondLabel | None
     weights: dict[str, list[float]] | None
     time: Time
     adaptive: AdaptiveStudy | None

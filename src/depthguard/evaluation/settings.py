@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, ValuesView
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -15,7 +15,7 @@ import numpy as np
 from depthguard import specs
 from depthguard.atomic import refuse_another_kind, starts_with_text
 from depthguard.errors import DepthguardError
-from depthguard.evaluation.gate import Gate
+from depthguard.evaluation.limits import Limits
 from depthguard.evaluation.suites import SUITES
 from depthguard.numerics.conformal import check_rate
 
@@ -39,7 +39,9 @@ class RunSettings:
     cache: Path | None
     command: str
     setting: str | None = None  # of `compare`
-    gate: Gate | None = None
+    limits: Limits | None = None
+    queries: bool = False
+    honest: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.suite is not None:
@@ -53,6 +55,14 @@ class RunSettings:
             raise DepthguardError(
                 "the adaptive suite is the adaptive run: keep the run, or choose another suite"
             )
+
+        if not isinstance(self.honest, Mapping):
+            raise DepthguardError(
+                "honest= takes a dict from a name to its images, such as {'badges': folder}"
+            )
+        for images in self.honest.values():
+            if isinstance(images, str | os.PathLike) and not Path(images).exists():
+                raise DepthguardError(f"{images} does not exist: check the path in --honest")
 
         for folder in (self.out, self.cache):
             if folder is not None and folder.exists() and not folder.is_dir():

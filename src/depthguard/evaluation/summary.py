@@ -1,8 +1,8 @@
 """A guard's figures in plain words."""
 
 from collections.abc import Sequence
+from statistics import mean
 
-from depthguard.evaluation.checks import FEW_SUCCESSES
 from depthguard.evaluation.metrics import rate_of
 from depthguard.evaluation.rates import HEADLINE_RATE
 from depthguard.evaluation.schema import GuardFigures, ProbingStudy, rate_key
@@ -10,104 +10,96 @@ from depthguard.evaluation.wording import percent, price_text, query_limits, rat
 
 
 def verdict(guard: GuardFigures, failed: Sequence[str]) -> list[str]:
-    """The first sentence is the headline, unless a self-check has ``failed``."""
+    """The first sentence is the headline, unless a self-check has ``failed``. All are at the advised rate."""
+    stopped = guard["headline"]["stopped"]
+
     lines = []
     if failed:
         lines.append(f"A self-check failed, so read these figures with care: {'; '.join(failed)}.")
 
     if guard["groups"]:
         lines += _detection(guard)
-    else:
-        alarms = rate_of(guard["false_alarms"])
-        lines.append(f"Flags {alarms:.1%} of clean images (promised: {rate_text(guard['fpr'])}).")
-        if guard["attacks"]:
-            lines.append("No attack fooled the model, so detection was not measured.")
+    elif guard["attacks"]:
+        lines.append("No attack fooled the model, so detection was not measured.")
+
+    flagged = stopped["flagged"]["clean"]
+    lines.append(
+        f"Flags {rate_of(flagged):.1%} of {flagged['of']:,} clean images "
+        f"(promised: {rate_text(guard['headline']['fpr'])})."
+    )
+    if "disputed" in stopped:
+        lines.append(
+            f"Disputes {rate_of(stopped['disputed']['clean']):.1%} of them, and "
+            f"{rate_of(stopped['disputed']['right_answers']):.1%} of those that the model has right."
+        )
+    lines += _second_label(guard)
 
     if guard["protected"]:
         lines.append(f"Only attacks out of the protected classes count: {', '.join(guard['protected'])}.")
-
-    mistakes = guard["mistakes_among_false_alarms"]
-    if mistakes and mistakes["of"]:
-        lines.append(
-            f"The model had {mistakes['count']} of the {mistakes['of']} flagged clean images wrong anyway "
-            f"({percent(rate_of(mistakes))})."
-        )
-
     if guard["probing"]:
-        lines.append(_probing(guard["probing"], guard["fpr"]))
+        lines.append(_probing(guard["probing"]))
     lines.append(_adaptive(guard))
 
     return lines
 
 
 def _detection(guard: GuardFigures) -> list[str]:
-    headline = guard["headline"]
-    overall = guard["groups"]["all"]
-    rate = rate_text(headline["fpr"])
+    stopped = guard["headline"]["stopped"]
+    either = stopped["either"]
+    rate = rate_text(guard["headline"]["fpr"])
 
-    lines = [_headline(guard)]
+    headline = (
+        f"Stops {percent(either['mean_caught'] or 0)} of attacks that ignore the guard at {rate} false alarms"
+    )
+    if len(either["families"]) > 1:
+        worst = str(either["worst_family"])
+        headline += f", and {percent(either['families'][worst])} of the worst family, {worst}"
+    lines = [f"{headline}."]
 
-    needed = guard["unresolved_rates"].get(rate_key(HEADLINE_RATE))
-    if needed:
+    if "disputed" in stopped:
+        flagged, disputed = (percent(stopped[which]["mean_caught"] or 0) for which in ("flagged", "disputed"))
+        lines.append(f"It flags {flagged} and disputes {disputed}.")
+
+    if needed := guard["unresolved_rates"].get(rate_key(HEADLINE_RATE)):
         lines.append(
             f"{rate} stands in for {rate_text(HEADLINE_RATE)}, which needs {needed} calibration images "
             f"where the guard has {guard['images']['calibration']}."
         )
 
-    area = f"{100 * overall['mean']['auroc']:.1f}"
-    if overall["attacks"] == 1:
-        lines.append(f"The AUROC is {area}.")
-    else:
-        lines.append(f"That is the mean over {overall['attacks']} attacks, whose mean AUROC is {area}.")
-        lines.append(_worst_attack(guard))
-
-    passes = headline["any_attack_passes"]
-    if overall["attacks"] > 1 and passes:
+    passes = either["any_attack_passes"]
+    if len(either["attacks"]) > 1 and passes:
         lines.append(
-            f"At {rate}, an attacker who tries them all on each image gets a wrong label past the guard on "
-            f"{percent(rate_of(passes))} of {passes['of']:,} images."
+            "An attacker who has the model and tries them all on each image gets a wrong label past the "
+            f"guard on {percent(rate_of(passes))} of {passes['of']:,} images."
         )
 
-    lines.append(
-        f"At its own rate of {rate_text(guard['fpr'])}, it flags {rate_of(guard['false_alarms']):.1%} of "
-        f"clean images and catches {percent(overall['mean']['detected'])} of attacks."
-    )
-
-    return lines
+    return [
+        *lines,
+        f"The mean AUROC of the attack score is {100 * guard['groups']['all']['mean']['auroc']:.1f}.",
+    ]
 
 
-def _headline(guard: GuardFigures) -> str:
-    headline = guard["headline"]
-    text = (
-        f"Catches {percent(headline['mean_caught'] or 0)} of attacks that ignore the guard "
-        f"at {rate_text(headline['fpr'])} false alarms"
-    )
-    if len(guard["families"]) == 1:
-        return f"{text}."
+def _second_label(guard: GuardFigures) -> list[str]:
+    second = guard["second_label"]
+    if second is None or not second["attacks"]:
+        return []
 
-    worst = percent(headline["worst_family_caught"] or 0)
+    right = mean(map(rate_of, second["attacks"].values()))
+    text = f"Its second label is right on {percent(right)} of the attacks"
+    if second["accuracy"]:
+        text += (
+            f", and a service that takes it where it disputes is {rate_of(second['accuracy']):.1%} accurate"
+        )
 
-    return f"{text}, and {worst} of the worst family, {headline['worst_family']}."
-
-
-def _worst_attack(guard: GuardFigures) -> str:
-    """A family's mean can hide one of its members."""
-    key = rate_key(guard["headline"]["fpr"])
-    caught = {name: result["caught"][key] for name, result in guard["attacks"].items() if result}
-
-    worst = min(caught, key=lambda name: rate_of(caught[name]))
-    successes = caught[worst]["of"]
-    caveat = f" of only {successes}" if successes < FEW_SUCCESSES else ""
-
-    return f"It does worst on {worst}, where it catches {percent(rate_of(caught[worst]))}{caveat}."
+    return [f"{text}."]
 
 
-def _probing(study: ProbingStudy, fpr: float) -> str:
+def _probing(study: ProbingStudy) -> str:
     alone = study["without_monitor"]["evaded"]["count"]
     monitored = study["with_monitor"]["evaded"]["count"]
 
     return (
-        f"At {rate_text(fpr)}, an attacker with {query_limits(study)} gets past it on {alone} of "
+        f"An attacker with {query_limits(study)} gets past it on {alone} of "
         f"{study['images']} images, and on {monitored} with the monitor (serve --monitor)."
     )
 
@@ -125,6 +117,6 @@ def _adaptive(guard: GuardFigures) -> str:
     price = price_text(study["norms"]["inf"]["attackers"]["file"])
 
     return (
-        f"At {rate_text(guard['fpr'])}, an attacker who has the guard file gets past it on {percent(evaded)} "
+        f"An attacker who has the guard file gets past it on {percent(evaded)} "
         f"of {study['images']} images at {budget}, and needs {price} the change that fools the bare model."
     )

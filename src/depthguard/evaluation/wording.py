@@ -1,11 +1,15 @@
 """Figures as the verdict, the terminal and the report write them."""
 
-from depthguard.evaluation.schema import AdaptiveStudy, Attacker, GuardFigures, ProbingStudy
+from collections.abc import Sequence
+
+from depthguard.evaluation.schema import AdaptiveStudy, Attacker, Count, GuardFigures, ProbingStudy, Stopped
 from depthguard.evaluation.suites import budget_text
 from depthguard.numerics.norms import INF
 
-ATTACKERS = {"model": "knows the model", "method": "knows the method", "file": "has the guard file"}
+ATTACKERS = {"model": "sends PGD on the model", "method": "knows the method", "file": "has the guard file"}
 TRAINED_ON = {True: "yes", False: "no", None: "unknown"}
+
+_TELLING = 64.5 / 255  # a far larger budget in L∞ allows any image
 
 
 def percent(share: float) -> str:
@@ -47,7 +51,29 @@ def telling_point(study: AdaptiveStudy) -> tuple[float, str] | None:
     if attacker["price_is_lower_bound"]:
         return None
 
-    evaded = attacker["evaded"]
+    evaded = [
+        share for share, eps in zip(attacker["evaded"], result["budgets"], strict=True) if eps <= _TELLING
+    ]
+    if not evaded:
+        return None
+
     first = next(index for index, share in enumerate(evaded) if share >= 0.9 * max(evaded))
 
     return evaded[first], f"L∞ {budget_text(INF, result['budgets'][first])}"
+
+
+def stopped_rows(columns: Sequence[Stopped]) -> list[tuple[str, list[Count | None]]]:
+    """A table with a column for each verdict: the attacks first, and then the honest images."""
+    first = columns[0]
+
+    rows: list[tuple[str, list[Count | None]]] = []
+    rows += [(name, [one["attacks"][name] for one in columns]) for name in first["attacks"]]
+    if len(first["attacks"]) > 1:
+        rows.append(("images that some attack gets past", [one["any_attack_passes"] for one in columns]))
+
+    rows.append(("clean images", [one["clean"] for one in columns]))
+    rows += [(f"honest: {name}", [one["honest"][name] for one in columns]) for name in first["honest"]]
+    rows.append(("right answers", [one["right_answers"] for one in columns]))
+    rows += [(f"right answers: {name}", [one["edits"][name] for one in columns]) for name in first["edits"]]
+
+    return rows

@@ -7,6 +7,7 @@ import numpy as np
 
 from depthguard.evaluation import metrics
 from depthguard.evaluation.guard_scores import Outcome
+from depthguard.evaluation.rates import p_values
 from depthguard.evaluation.schema import AttackFacts, Count
 
 
@@ -30,13 +31,15 @@ class BestAttacks:
         return metrics.share((self.highest_p_value > fpr).sum(), self.n_tried)
 
 
-def best_attacks(outcomes: Mapping[str, Outcome], facts: Mapping[str, AttackFacts]) -> list[BestAttacks]:
+def best_attacks(
+    outcomes: Mapping[str, Outcome], facts: Mapping[str, AttackFacts], which: str = "flagged"
+) -> list[BestAttacks]:
     """One for each set of images on which some attack succeeded.
 
     The user's files may come from other images than the generated attacks. Pooled, each would dilute the
     other, so a figure takes whichever set is worst for the guard.
     """
-    found = [_best_on(images, outcomes) for images in _sets_of_images(outcomes, facts)]
+    found = [_best_on(images, outcomes, which) for images in _sets_of_images(outcomes, facts)]
 
     return [best for best in found if len(best.lowest_score)]
 
@@ -46,7 +49,7 @@ def most_passed(found: Sequence[BestAttacks], fpr: float) -> BestAttacks | None:
     return max(found, key=lambda best: metrics.rate_of(best.passes(fpr)), default=None)
 
 
-def _best_on(images: np.ndarray, outcomes: Mapping[str, Outcome]) -> BestAttacks:
+def _best_on(images: np.ndarray, outcomes: Mapping[str, Outcome], which: str) -> BestAttacks:
     fooled = np.zeros(len(images), bool)
     lowest_score = np.full(len(images), np.inf)
     highest_p_value = np.zeros(len(images))
@@ -59,7 +62,7 @@ def _best_on(images: np.ndarray, outcomes: Mapping[str, Outcome]) -> BestAttacks
         positions = np.searchsorted(images, outcome.sources[rows])
         fooled[positions] = True
         np.minimum.at(lowest_score, positions, outcome.positives.score[rows])
-        np.maximum.at(highest_p_value, positions, outcome.positives.p_value[rows])
+        np.maximum.at(highest_p_value, positions, p_values(outcome.positives, which)[rows])
 
     return BestAttacks(len(images), lowest_score[fooled], highest_p_value[fooled])
 

@@ -11,15 +11,15 @@ from torch import Tensor
 from depthguard.adaptive.queries.attack import QueryAttack, Tactic
 from depthguard.adaptive.queries.oracle import Client, Oracle, Watch, guarded
 from depthguard.adaptive.queries.rehearsal import mildest_disguises
+from depthguard.api.guard import Guard, fitted
 from depthguard.data.imageset import ImageSet
 from depthguard.errors import DepthguardWarning
 from depthguard.evaluation import metrics
 from depthguard.evaluation.cache import remembered_study
-from depthguard.evaluation.evasion.study import activations, choose_targets
+from depthguard.evaluation.evasion.study import choose_targets
 from depthguard.evaluation.findings import Finding
 from depthguard.evaluation.schema import ProbingStudy, QueryRuns
 from depthguard.evaluation.suites import query_budget
-from depthguard.guard.guard import Guard, fitted
 from depthguard.monitor.basis import Basis
 from depthguard.monitor.history import History
 from depthguard.monitor.settings import MonitorSettings
@@ -42,10 +42,8 @@ _ALL_HIDDEN: Attacks = (
 _FULL_IMAGES = 50
 _FULL_QUERIES = 1000
 
-# The small run's images × queries × activations in the model: about 16 × 300 for a ResNet-20 on CIFAR-10.
-_SMALL_WORK = 2.4e9
-_SMALL_IMAGES = (4, 16)  # the fewest and the most
-_SMALL_QUERIES = (100, 300)
+_SMALL_IMAGES = 20  # fewer would tell nothing
+_SMALL_QUERIES = 300
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,7 @@ def probing_study(
     count: int | None = None,
 ) -> CheckedProbing:
     """Attack the first of the labelled ``images`` that the model has right, ``count`` of them at most."""
-    plan = _full_plan(images, seed) if full else _small_plan(guard, images, seed)
+    plan = _full_plan(images, seed) if full else _small_plan(images, seed)
 
     with fitted(guard).classifier.in_use():
         targets, _, _ = choose_targets(guard, images, min(count or plan.images, plan.images))
@@ -88,7 +86,7 @@ def watch_of(history: History) -> Watch:
 
 def attackers_basis(guard: Guard) -> Basis:
     """For the monitor on which the attacker rehearses. It is like the real one, but for its key."""
-    basis = Basis.of(guard)
+    basis = Basis.of(fitted(guard))
 
     return replace(basis, key=derive_key("attacker", basis.key))
 
@@ -109,6 +107,7 @@ def _run(guard: Guard, targets: ImageSet, plan: ProbingPlan) -> CheckedProbing:
     without = np.minimum(_queries_to_evade(guard, x, y, plan, is_monitored=False), with_monitor)
 
     return CheckedProbing(
+        fpr=guard.fpr,
         images=len(x),
         queries=plan.queries,
         eps=plan.eps,
@@ -138,7 +137,7 @@ def _queries_to_evade(
         if not rows:
             break
 
-        oracle = Oracle(judge, new_watch(Basis.of(guard)) if is_monitored else None)
+        oracle = Oracle(judge, new_watch(Basis.of(fitted(guard))) if is_monitored else None)
         attack = QueryAttack(search, tactic, plan.eps, plan.queries, seed=plan.seed)
         outcomes = attack.run(oracle, x[rows], y[rows], disguises and [disguises[row] for row in rows])
         needed[rows] = [outcome.queries if outcome.success else np.inf for outcome in outcomes]
@@ -157,10 +156,5 @@ def _full_plan(images: ImageSet, seed: int) -> ProbingPlan:
     return ProbingPlan(_FULL_IMAGES, _FULL_QUERIES, query_budget(images.shape), _ALL_HIDDEN, seed)
 
 
-def _small_plan(guard: Guard, images: ImageSet, seed: int) -> ProbingPlan:
-    """Fewer images and queries for a larger model."""
-    work = _SMALL_WORK / activations(guard, images)
-    queries = int(np.clip(work / _SMALL_IMAGES[0], *_SMALL_QUERIES))
-    count = int(np.clip(round(work / queries), *_SMALL_IMAGES))
-
-    return ProbingPlan(count, queries, query_budget(images.shape), _HIDDEN, seed)
+def _small_plan(images: ImageSet, seed: int) -> ProbingPlan:
+    return ProbingPlan(_SMALL_IMAGES, _SMALL_QUERIES, query_budget(images.shape), _HIDDEN, seed)

@@ -15,6 +15,7 @@ from depthguard.adaptive.attempts import QUICK, THOROUGH
 from depthguard.adaptive.defence import Defence
 from depthguard.adaptive.evasions import Evasions
 from depthguard.adaptive.search import judge
+from depthguard.api.guard import Guard, fitted
 from depthguard.attacks.direction import merged_labels, worth_attacking
 from depthguard.data.imageset import ImageSet
 from depthguard.errors import DepthguardError
@@ -23,7 +24,6 @@ from depthguard.evaluation.evasion import checks, price
 from depthguard.evaluation.findings import Finding
 from depthguard.evaluation.schema import AdaptiveStudy, Attacker, NormStudy
 from depthguard.evaluation.suites import norm_name
-from depthguard.guard.guard import Guard, fitted
 from depthguard.numerics.norms import INF, to_8_bit
 from depthguard.progress import track
 
@@ -107,6 +107,7 @@ def _run(guard: Guard, own: Guard | None, images: ImageSet, plan: AdaptivePlan, 
         findings += [replace(finding, title=f"{finding.title} ({norm_name(norm)})") for finding in noted]
 
     return CheckedStudy(
+        fpr=guard.fpr,
         images=len(x),
         steps=plan.steps,
         full=plan.checked,

@@ -9,7 +9,8 @@ from PIL import Image
 from torch import Tensor
 
 from depthguard.evaluation.guard_scores import Example, GuardScores
-from depthguard.guard.guard import Verdicts
+from depthguard.evaluation.rates import p_values
+from depthguard.guard.verdicts import Verdicts
 
 _MOST_EXHIBITS = 6  # of each kind
 _SIGNALS_SHOWN = 2
@@ -31,7 +32,8 @@ def attacks(scores: GuardScores, *, flagged: bool) -> list[Exhibit]:
     found = []
     for name, outcome in scores.outcomes.items():
         for example in outcome.examples:
-            if outcome.positives is not None and outcome.positives.flagged[example.row] == flagged:
+            assert outcome.positives is not None
+            if (p_values(outcome.positives, "either")[example.row] <= scores.advised_rate) == flagged:
                 found.append((name, example, outcome.positives))
 
     chosen = np.linspace(0, len(found) - 1, min(len(found), _MOST_EXHIBITS)).round().astype(int)

@@ -73,6 +73,7 @@ def _environment(class_names: Sequence[str] | None) -> Environment:
         "rate": wording.rate_text,
         "rate_key": rate_key,
         "unresolved": wording.unresolved_text,
+        "stopped_rows": wording.stopped_rows,
         "price": wording.price_text,
         "query_limits": wording.query_limits,
         "telling_point": wording.telling_point,
@@ -102,8 +103,8 @@ def _section(scores: GuardScores, guard: GuardResult, facts: Mapping[str, Attack
         false_alarms=gallery.false_alarms(scores),
         caught=gallery.attacks(scores, flagged=True),
         signals={name: result["signals"] for name, result in scored.items() if result["signals"]},
-        hit_classes=_hit_classes(guard["classes"]["attacks"]) if scored else [],
-        class_alarms=_class_alarms(guard["classes"]),
+        hit_classes=_hit_classes(guard["headline"]["classes"]["attacks"]) if scored else [],
+        class_alarms=_class_alarms(guard["headline"]["classes"]),
         weights={layer: (float(np.mean(row)), float(np.std(row))) for layer, row in weights.items()},
     )
 
