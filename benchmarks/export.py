@@ -13,10 +13,10 @@ from torch import Tensor
 
 import depthguard as dg
 from benchmarks import common
+from depthguard.api.guard import fitted
 from depthguard.export.model_graphs import model_graphs
 from depthguard.export.run import export_guard
 from depthguard.export.runtime import Session
-from depthguard.guard.guard import fitted
 
 DETECTORS = ["fusion", "fusion-clean:gradients=false", "hamper", "softmax"]
 ATTACKS = ["fgsm:eps=8/255", "pgd:eps=2/255,steps=10"]

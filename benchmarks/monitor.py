@@ -21,13 +21,13 @@ import depthguard as dg
 from benchmarks import _streams, common
 from benchmarks._blacklight import Blacklight
 from benchmarks._histories import full_history, random_signatures
+from depthguard.api.monitor import monitor_of
 from depthguard.data import corruptions
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import stream_images, with_ids
 from depthguard.guard.fitting import measure_likeness
 from depthguard.monitor.basis import Basis
 from depthguard.monitor.history import History
-from depthguard.monitor.monitor import monitor_of
 from depthguard.monitor.settings import MonitorSettings
 from depthguard.monitor.signatures import Signatures
 

@@ -25,6 +25,7 @@ from benchmarks import common
 from benchmarks.common.data import find
 from benchmarks.fusion import ALIKE, only_guard, print_attacks, print_rates
 from benchmarks.speed import bare_model, race
+from depthguard.api.guard import fitted
 from depthguard.attacks.registry import Attack
 from depthguard.cli.reporters import LogLines
 from depthguard.data.arrays import to_uint8
@@ -33,7 +34,6 @@ from depthguard.data.loading import open_images, with_ids
 from depthguard.data.splits import shuffled
 from depthguard.evaluation.cache import AttackCache
 from depthguard.evaluation.metrics import share
-from depthguard.guard.guard import fitted
 from depthguard.progress import reporting_to
 
 HOLDOUT = common.Size(1400, 130, "photographs that fit and calibrate, and as many for the reference")

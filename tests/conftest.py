@@ -53,10 +53,10 @@ def pytest_runtest_setup():
 
 @pytest.fixture(scope="session", autouse=True)
 def short_query_attacks():
-    """Every evaluation runs the query attacker. Its strength has tests of its own."""
+    """The query attacker's strength has tests of its own."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("depthguard.evaluation.evasion.probing._SMALL_IMAGES", (2, 2))
-        patch.setattr("depthguard.evaluation.evasion.probing._SMALL_QUERIES", (20, 20))
+        patch.setattr("depthguard.evaluation.evasion.probing._SMALL_IMAGES", 2)
+        patch.setattr("depthguard.evaluation.evasion.probing._SMALL_QUERIES", 20)
         patch.setattr("depthguard.evaluation.evasion.probing._FULL_QUERIES", 20)
         patch.setattr("depthguard.adaptive.queries.rehearsal._ROUNDS", 1)
         yield

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import depthguard as dg
+from depthguard.api.guard import fitted
 from depthguard.attacks.registry import ATTACKS, Attack
 from depthguard.detectors.registry import DETECTORS
-from depthguard.guard.guard import fitted
-from depthguard.models.classifier import input_gradient
+from depthguard.models.gradients import input_gradient
 from depthguard.numerics.noise import Noise, generator, image_ids
 from depthguard.numerics.norms import size
 from depthguard.testing import _small_problem

@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from depthguard.adaptive.module import as_module
     from depthguard.adaptive.run import attack_guard
+    from depthguard.api.guard import Guard
+    from depthguard.api.logged_guard import LoggedGuard
+    from depthguard.api.monitor import Monitor
     from depthguard.attacks.problem import Problem
     from depthguard.attacks.registry import register_attack
     from depthguard.attacks.run import attack
@@ -18,13 +21,10 @@ if TYPE_CHECKING:
     from depthguard.errors import DepthguardError, DepthguardWarning
     from depthguard.evaluation.compare import compare
     from depthguard.evaluation.evaluate import evaluate
-    from depthguard.guard.guard import Guard
     from depthguard.models.classifier import Classifier
     from depthguard.models.description import load_classifier
-    from depthguard.monitor.monitor import Monitor
     from depthguard.numerics.depth import HalfspaceMassDepth
     from depthguard.serving.deployment import ray_deployment
-    from depthguard.serving.logged_guard import LoggedGuard
     from depthguard.testing import check_detector
 
 __version__ = "0.1.0"
@@ -59,10 +59,10 @@ _HOMES = {
     "DepthguardWarning": "errors",
     "Detector": "detectors.base",
     "FitContext": "detectors.base",
-    "Guard": "guard.guard",
+    "Guard": "api.guard",
     "HalfspaceMassDepth": "numerics.depth",
-    "LoggedGuard": "serving.logged_guard",
-    "Monitor": "monitor.monitor",
+    "LoggedGuard": "api.logged_guard",
+    "Monitor": "api.monitor",
     "Problem": "attacks.problem",
     "Scored": "detectors.base",
     "as_module": "adaptive.module",

@@ -1,6 +1,7 @@
 """Progress of long work. The library is silent unless a caller, such as the command line, listens."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ T = TypeVar("T")
 
 # A job's loops in order, by their descriptions: the seconds that each step should take, or the whole loop.
 Plan = Mapping[str, Sequence[float]]
+Step = tuple[Callable[[], None], float]  # some work, and the seconds that it should take
 
 _TRUST = 0.25  # a forecast counts as much as having seen this share of the job
 
@@ -70,6 +72,22 @@ def following(plan: Plan) -> Iterator[None]:
         yield
     finally:
         _plan.reset(token)
+
+
+def in_steps(description: str, steps: Sequence[Step]) -> None:
+    """Do each step's work, under one bar with the time left in all."""
+    with following({description: [guess for _, guess in steps]}):
+        for work, _ in track(steps, description, len(steps)):
+            with silently():
+                work()
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    with silently():
+        work()
+
+    return time.perf_counter() - start
 
 
 def say(text: str) -> None:

@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from depthguard.api.guard import Guard, Verdicts, fitted
 from depthguard.errors import DepthguardError
-from depthguard.guard.guard import Guard, Verdicts, fitted
-from depthguard.models.classifier import Classifier, input_gradient
+from depthguard.models.classifier import Classifier
 from depthguard.models.fingerprint import fingerprint
+from depthguard.models.gradients import input_gradient
 from depthguard.numerics.noise import generator
 from depthguard.numerics.norms import to_8_bit
 

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import depthguard as dg
+from depthguard.api.guard import fitted, guard_of
 from depthguard.data.imageset import ImageSet
 from depthguard.detectors.base import Detector, Scored
-from depthguard.guard.guard import fitted, guard_of
 from depthguard.numerics.norms import to_8_bit
 
 SIDE = 16

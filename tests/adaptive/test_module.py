@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 
 import depthguard as dg
+from depthguard.api.guard import fitted, guard_of
 from depthguard.attacks.problem import margin
-from depthguard.guard.guard import fitted, guard_of
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[1] / "guard/make_stored.py"))
 FILES = sorted(SCRIPT["STORED"].glob("v2/*.safetensors"))

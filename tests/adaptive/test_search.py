@@ -13,8 +13,8 @@ from depthguard.adaptive.defence import Defence
 from depthguard.adaptive.evasions import Evasions
 from depthguard.adaptive.search import judge, search
 from depthguard.adaptive.whitebox import LEVEL
+from depthguard.api.guard import fitted, guard_of
 from depthguard.detectors.base import Detector, Scored
-from depthguard.guard.guard import fitted, guard_of
 from depthguard.numerics.norms import INF, size, to_8_bit
 
 

@@ -16,7 +16,7 @@ import pytest
 from PIL import Image
 
 import depthguard as dg
-from depthguard.guard.guard import fitted
+from depthguard.api.guard import fitted
 from depthguard.scan import output, run, scoring
 from depthguard.scan.listing import list_inputs
 

@@ -11,9 +11,9 @@ import torch
 from PIL import Image, ImageOps
 
 import depthguard as dg
+from depthguard.api.guard import fitted
 from depthguard.data import files
 from depthguard.data.files import read_readings
-from depthguard.guard.guard import fitted
 from depthguard.models.preprocessing import Preprocessing
 from depthguard.models.resizing import BuiltIn, as_pixels
 

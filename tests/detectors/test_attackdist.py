@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import depthguard as dg
-from depthguard.guard.guard import fitted
+from depthguard.api.guard import fitted
 from depthguard.numerics.noise import image_ids
 from depthguard.numerics.norms import INF, dual
 

@@ -4,7 +4,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import depthguard as dg
-from depthguard.guard.guard import fitted
+from depthguard.api.guard import fitted
 
 
 def floats(images):

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import depthguard as dg
+from depthguard.api.guard import fitted
 from depthguard.data.loading import open_images, with_ids
 from depthguard.detectors.hamper import Hamper
-from depthguard.guard.guard import fitted
 
 HAMPER = "hamper:halfspaces=100"
 ATTACKS = ["fgsm:eps=0.25", "pgd:eps=0.25,steps=3", "bim:eps=0.25,steps=3"]

@@ -17,6 +17,7 @@ from onnx import numpy_helper
 from torch import nn
 
 import depthguard as dg
+from depthguard.api.guard import fitted
 from depthguard.detectors.fusion import pixel_training
 from depthguard.detectors.fusion.groups import pixels
 from depthguard.export import run
@@ -24,9 +25,8 @@ from depthguard.export.model_graphs import model_graphs
 from depthguard.export.runtime import Session
 from depthguard.export.verdicts import OUTPUTS
 from depthguard.guard.file.stored import StoredGuard, save_guard
-from depthguard.guard.guard import fitted
 from depthguard.guard.verdicts import Verdicts
-from depthguard.models.classifier import Source
+from depthguard.models.backend import Source
 from depthguard.models.outputs import Outputs
 from depthguard.testing import _patterns
 

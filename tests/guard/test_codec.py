@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 import depthguard as dg
+from depthguard.api.guard import fitted
 from depthguard.detectors.registry import DETECTORS
 from depthguard.guard.file.codec import InvalidValue, UnknownPart, pack, unpack
 from depthguard.guard.file.schema import SCHEMA, keys, tagged
 from depthguard.guard.file.stored import save_guard
 from depthguard.guard.fitted import Record
-from depthguard.guard.guard import fitted
 
 
 class Shape:

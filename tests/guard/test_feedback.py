@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 
 import depthguard as dg
+from depthguard.api.guard import fitted
 from depthguard.guard.feedback import open_feedback
-from depthguard.guard.guard import fitted
 
 DETECTOR = "fusion:effort=quick,signals=confidence+texture+views"
 

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import depthguard as dg
+from depthguard.api.guard import fitted
 from depthguard.detectors.base import Scored
-from depthguard.guard.guard import fitted
 from depthguard.numerics.noise import image_ids
 
 QUICK = "hamper:halfspaces=100"

@@ -10,7 +10,7 @@ from torch import nn
 
 import depthguard as dg
 from depthguard.guard.file.stored import GUARD_FILE
-from depthguard.models.classifier import Source
+from depthguard.models.backend import Source
 from depthguard.models.fingerprint import fingerprint
 from depthguard.models.locations import moved
 from depthguard.models.patterns import pattern_images

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import depthguard as dg
-from depthguard.guard.guard import fitted
+from depthguard.api.guard import fitted
 
 PROTECTED = [4, 9]  # which are alike, so an attack with no direction often goes from one to the other
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import depthguard as dg
+from depthguard.api.guard import fitted
 from depthguard.cache import digest
-from depthguard.guard.guard import fitted
 
 DETECTOR = "fusion:effort=quick,signals=confidence+texture+pixels+views+witness"
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import depthguard as dg
+from depthguard.api.guard import fitted, guard_of
 from depthguard.detectors.baselines.softmax import Softmax
 from depthguard.guard.fitting import recalibrate
-from depthguard.guard.guard import fitted, guard_of
 from depthguard.guard.renewal import assess_renewal, check_batch, compare_scores
 
 

@@ -4,8 +4,8 @@ import io
 import numpy as np
 import pytest
 
-from depthguard.guard.rows import Row
 from depthguard.guard.verdicts import Verdicts
+from depthguard.pipeline.rows import Row
 
 COLUMNS = [
     "input",

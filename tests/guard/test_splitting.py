@@ -9,10 +9,10 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from torch import nn
 
 import depthguard as dg
+from depthguard.api.guard import fitted
 from depthguard.data import duplicates
 from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import open_images, with_ids
-from depthguard.guard.guard import fitted
 from depthguard.guard.splitting import split_holdout, usable_attacks
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import depthguard as dg
+from depthguard.api.guard import fitted
 from depthguard.attacks.registry import ATTACKS, Attack
 from depthguard.detectors.fusion.signals import GROUPS
 from depthguard.detectors.registry import DETECTORS
 from depthguard.guard.file.migrations import VERSION
-from depthguard.guard.guard import fitted
 
 SCRIPT = runpy.run_path(str(Path(__file__).with_name("make_stored.py")))
 FILES = sorted(SCRIPT["STORED"].glob("v*/*.safetensors"))

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import depthguard as dg
-from depthguard.guard.guard import fitted, guard_of
+from depthguard.api.guard import fitted, guard_of
 from depthguard.guard.verdicts import Verdicts, merge_readings
 
 

@@ -13,11 +13,11 @@ from torch import nn
 import depthguard as dg
 from depthguard.adaptive.attackers import own_guard
 from depthguard.adaptive.defence import Defence
+from depthguard.api.guard import fitted
 from depthguard.attacks.problem import margin
-from depthguard.cli.model_options import Flags, ModelOptions
+from depthguard.cli.model_options import Flags, ModelFlags
 from depthguard.detectors.base import Detector, Scored
 from depthguard.detectors.registry import DETECTORS
-from depthguard.guard.guard import fitted
 
 NAMES = list("abcdefghij")
 
@@ -219,7 +219,7 @@ def test_the_commands_find_the_witness(cli, lenet_weights, second_model, holdout
     assert cli("scan", "guard", "holdout.npz", "--witness-weights", moved)[1] == scanned
 
     # A Ray worker is sent the options, and opens the guard itself.
-    sent = pickle.loads(pickle.dumps(ModelOptions(witness=Flags(weights=moved))))
+    sent = pickle.loads(pickle.dumps(ModelFlags(witness=Flags(weights=moved))))
     assert sent.guard(tmp_path / "guard").witness is not None
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import depthguard as dg
-from depthguard.guard.guard import fitted
+from depthguard.api.guard import fitted
 
 FUSION = "fusion:signals=confidence+counter,effort=quick"
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import depthguard as dg
 from depthguard.models import layers
-from depthguard.models.classifier import input_gradient
+from depthguard.models.gradients import input_gradient
 
 HAMPER = "hamper:halfspaces=64"
 FUSION = "fusion:effort=quick"

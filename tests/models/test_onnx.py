@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import depthguard as dg
-from depthguard.guard.guard import fitted
+from depthguard.api.guard import fitted
 from depthguard.models.layers import blocks
 
 onnx = pytest.importorskip("onnx")

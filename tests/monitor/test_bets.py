@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from depthguard.monitor.evidence import BETS, Bets
+from depthguard.monitor.bets import BETS, Bets
 from depthguard.numerics import conformal
 
 

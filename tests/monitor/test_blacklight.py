@@ -2,8 +2,8 @@ import numpy as np
 import torch
 
 from benchmarks._blacklight import Blacklight, Fingerprinter
+from depthguard.api.monitor import monitor_of
 from depthguard.monitor.basis import Basis
-from depthguard.monitor.monitor import monitor_of
 
 
 def test_a_fingerprint_is_the_highest_hashes_of_the_salted_windows():

@@ -12,9 +12,9 @@ from PIL import Image
 from torch import nn
 
 import depthguard as dg
+from depthguard.api.guard import fitted, guard_of
 from depthguard.data import corruptions
 from depthguard.guard.file.stored import GUARD_FILE
-from depthguard.guard.guard import fitted, guard_of
 from depthguard.monitor.clusters import MARKING_SIZES
 
 pytestmark = pytest.mark.filterwarnings("error::depthguard.DepthguardWarning", "ignore:the model predicts")

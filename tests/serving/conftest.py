@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import depthguard as dg
-from depthguard.guard.guard import fitted, guard_of
+from depthguard.api.guard import fitted, guard_of
 from depthguard.serving.app import build_app
 from depthguard.serving.server import listen, make_server
 from depthguard.serving.settings import TOKEN_VARIABLE, Settings

@@ -11,8 +11,8 @@ from PIL import Image
 
 from depthguard.data import log_files
 from depthguard.errors import DepthguardError
+from depthguard.pipeline.log import VerdictLog
 from depthguard.serving import verdict_log
-from depthguard.serving.verdict_log import VerdictLog
 
 MARKUP = "<img src=x onerror=alert(1)>&{{1+1}}"
 

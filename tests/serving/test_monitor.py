@@ -19,9 +19,9 @@ from starlette.requests import Request
 import depthguard as dg
 from depthguard.data import log_files
 from depthguard.monitor.basis import Basis
+from depthguard.monitor.store import LocalStore, QueryBatch
 from depthguard.serving.callers import sender_of
 from depthguard.serving.monitoring import store
-from depthguard.serving.monitoring.store import LocalStore, QueryBatch
 from depthguard.serving.settings import Settings
 from tests.serving.test_log import MARKUP, lines_in
 

@@ -22,7 +22,7 @@ import pytest
 from PIL import Image
 
 import depthguard as dg
-from depthguard.guard.guard import fitted
+from depthguard.api.guard import fitted
 from depthguard.scan.cluster import scan_rows
 from depthguard.scan.listing import list_inputs
 from depthguard.scan.ray_connection import private_instance
@@ -202,7 +202,7 @@ def test_two_replicas_share_a_history_and_outlive_its_store(
     headers = {"Authorization": "Bearer sesame", "X-Forwarded-For": "203.0.113.9"}
 
     def load_guard():
-        from depthguard.serving.monitoring.shared_store import SharedStore
+        from depthguard.serving.shared_store import SharedStore
 
         SharedStore.patience = 5  # for a busy machine
         return dg.Guard.load(digit_guard_file)

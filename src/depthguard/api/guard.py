@@ -8,23 +8,27 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import numpy as np
+import torch
 
-from depthguard.attacks.direction import class_names
+from depthguard.attacks.direction import checked_cutoff, class_names
 from depthguard.attacks.registry import known_families
-from depthguard.data.loading import stream_readings
-from depthguard.data.reading import Readings, reading_counts
+from depthguard.data.batch import Batch
+from depthguard.data.loading import stream_batches
 from depthguard.detectors.registry import parse_detector
 from depthguard.errors import DepthguardError
 from depthguard.guard.file.stored import StoredGuard, save_guard
 from depthguard.guard.fitted import FittedGuard, Record
 from depthguard.guard.fitting import FitSettings, fit_guard, recalibrate
 from depthguard.guard.inspection import describe
-from depthguard.guard.matching import as_loaded, require_classifier, restore
+from depthguard.guard.matching import as_loaded, restore
+from depthguard.guard.refit import require_same_data
 from depthguard.guard.renewal import check_batch
-from depthguard.guard.verdicts import Verdicts, join, judge, merge_readings
-from depthguard.models.classifier import Classifier
+from depthguard.guard.verdicts import Verdicts, join
+from depthguard.models.classifier import Classifier, require_classifier
 from depthguard.models.description import Description
+from depthguard.models.options import switch
 from depthguard.numerics import conformal
+from depthguard.pipeline.check import check
 
 AnyGuard = TypeVar("AnyGuard", bound="Guard")
 
@@ -32,7 +36,10 @@ _DEFAULT_DETECTOR = "fusion"
 
 
 class Guard:
-    """Flags adversarial inputs to a classifier, and on average at most ``fpr`` of the clean ones.
+    """Flags adversarial inputs to a classifier, and disputes answers that are probably wrong.
+
+    On average it flags at most ``fpr`` of clean images, and disputes at most ``fpr`` of those that the
+    model has right.
 
     Args:
         classifier: The model to guard.
@@ -46,6 +53,8 @@ class Guard:
             under 1/``fpr`` − 1 calibration images are pooled.
         protect: The classes that an attacker wants to get out of, by name or index. The guard trains on
             attacks out of them, and never flags an image that is predicted as one of them.
+        cutoff: For a service that decides by a threshold: the answer is a protected class when their
+            probabilities sum to at least this. Labels, attacks, training and evaluation all follow that.
 
     Example:
         >>> guard = Guard(classifier, fpr=0.01).fit(holdout)
@@ -62,6 +71,7 @@ class Guard:
         witness: Classifier | str | None = None,
         per_class: bool = False,
         protect: Any = (),
+        cutoff: float | None = None,
     ) -> None:
         require_classifier(classifier, "model")
         if isinstance(witness, str):
@@ -76,9 +86,10 @@ class Guard:
         self.detector: str = detector
         self.fpr: float = conformal.check_rate(fpr)
         self.seed: int = int(seed)
-        self.witness: Classifier | None = witness or classifier.witness
-        self.per_class: bool = _switch(per_class)
+        self.witness: Classifier | None = witness
+        self.per_class: bool = switch(per_class, "per_class")
         self.protect: list[str] = class_names(protect)
+        self.cutoff: float | None = checked_cutoff(cutoff, self.protect)
         self._fitted: FittedGuard | None = None
 
     def fit(
@@ -87,25 +98,27 @@ class Guard:
         reference: Any = None,
         *,
         adversarial: Any = None,
-        feedback: str | os.PathLike[str] | None = None,
+        feedback: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
         like: str | os.PathLike[str] | None = None,
         without: Iterable[str] = (),
         cache: str | os.PathLike[str] | None = None,
+        force: bool = False,
     ) -> Self:
         """Fit the detector on part of the holdout, and calibrate it on the rest. Returns the guard.
 
         Args:
             holdout: Clean images that the model was not trained on: an array, ``(images, labels)``, a
-                Dataset, a DataLoader or a path. Labels are optional.
+                Dataset, a DataLoader or a path. Without labels, the guard disputes nothing.
             reference: Images that describe each class. They may be training data.
             adversarial: Attacks to learn from: the output of ``attack``, a path to one, or a list of these.
-            feedback: A table of reviewed images, with the columns ``file`` and ``verdict``, which is
-                ``honest`` or ``attack``. They train the detector, and never calibrate it.
+            feedback: One or more tables of reviewed images, with the columns ``file`` and ``verdict``, which
+                is ``honest`` or ``attack``. They train the detector, and never calibrate it.
             like: The file of an earlier guard with these settings, as for the model's last weights. The fit
-                takes over what does not depend on the model, and fine-tunes the rest.
+                takes over what does not depend on the model, such as the trained witness.
             without: Attack families to keep out of the detector's own training mix.
             cache: A folder where a long fit keeps its work, so that it resumes when it is run again after
                 a kill. It is made if need be, and left in place. Keep it as secret as the guard.
+            force: With ``like``, go on without a reference, attacks or feedback that the earlier guard had.
 
         Example:
             >>> guard.fit("holdout.npz", reference=(train_images, train_labels))
@@ -117,11 +130,18 @@ class Guard:
             per_class=self.per_class,
             witness=self.witness,
             protect=class_names(self.protect),
+            cutoff=self.cutoff,
             withheld=known_families(without),
             cache=None if cache is None else Path(cache),
-            feedback=None if feedback is None else Path(feedback),
+            feedback=list(
+                map(Path, [feedback] if isinstance(feedback, str | os.PathLike) else feedback or ())
+            ),
             like=None if like is None else StoredGuard(like),
         )
+
+        if settings.like is not None and not force:
+            given = {"reference": reference, "adversarial": adversarial, "feedback": feedback or None}
+            require_same_data(settings.like, {part for part, data in given.items() if data is not None})
 
         self._fitted = fit_guard(self.classifier, settings, holdout, reference, adversarial)
         return self
@@ -144,7 +164,7 @@ class Guard:
             >>> guard.calibrate("last_week/", fpr=0.01).save("guard.safetensors")
         """
         fpr = self.fpr if fpr is None else fpr
-        per_class = self.per_class if per_class is None else _switch(per_class)
+        per_class = self.per_class if per_class is None else switch(per_class, "per_class")
 
         renewed, labels = recalibrate(fitted(self), data, fpr, per_class)
         check_batch(fitted(self), renewed, labels, force=force)
@@ -169,7 +189,7 @@ class Guard:
             >>> verdicts = guard.check(images, fpr=0.01)
             >>> images[verdicts.flagged]
         """
-        return check_readings(self, stream_readings(images, fitted(self).classifier), fpr, explain)
+        return check_batches(self, stream_batches(images, fitted(self).classifier), fpr, explain)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the guard, without its models. Keep the file secret: it helps an attacker.
@@ -189,18 +209,24 @@ class Guard:
         path: str | os.PathLike[str],
         classifier: Classifier | None = None,
         witness: Classifier | None = None,
+        *,
+        device: str | torch.device | None = None,
     ) -> Self:
         """Open a saved guard. Models with other weights than at the fit are refused.
 
         Args:
             path: A file that ``save`` or ``depthguard fit`` wrote.
-            classifier: The model that it was fitted on. A zoo:, timm: or hf: model loads itself, on the CPU.
+            classifier: The model that it was fitted on. A zoo:, timm: or hf: model loads itself.
             witness: Likewise, its witness, if it has one. That loads itself on the model's device.
+            device: Where a model that loads itself goes, such as "cuda". By default it is the CPU.
 
         Example:
             >>> guard = Guard.load("guard.safetensors", classifier)
         """
-        return guard_of(restore(StoredGuard(path), classifier, witness), cls)
+        if device is not None and classifier is not None:
+            raise DepthguardError("a classifier that is given stays where it is: leave out device=")
+
+        return guard_of(restore(StoredGuard(path), classifier, witness, device or "cpu"), cls)
 
     def describe(self) -> dict[str, Any]:
         """What ``depthguard inspect`` shows, as JSON values.
@@ -235,40 +261,39 @@ def fitted(guard: Guard) -> FittedGuard:
     return guard._fitted
 
 
-def check_readings(guard: Guard, stream: Iterable[Readings], fpr: float | None, explain: bool) -> Verdicts:
-    """``Guard.check``, for a caller who also looks at the pixels as they go by."""
+def check_batches(
+    guard: Guard, batches: Iterable[Batch], fpr: float | None = None, explain: bool = False
+) -> Verdicts:
+    """``Guard.check``, for a caller who reads the images."""
     parts = fitted(guard)
-    rate = conformal.check_rate(guard.fpr if fpr is None else fpr, len(parts.record.calibration))
+    rate = parts.checked_rate(guard.fpr if fpr is None else fpr)
 
-    batches = []
-    is_first = []
-    for readings in stream:
-        batches.append(judge(parts, readings.x, rate, explain=explain))
-        is_first += readings.is_first
-
-    counts = reading_counts(is_first)
-    verdicts = merge_readings(join(batches), counts)
-
-    classes = guard.classifier.classes
-    return replace(verdicts, class_name=np.array(classes, object)[verdicts.label] if classes else None)
+    return join([check(parts, batch, rate, explain=explain).verdicts for batch in batches])
 
 
 def guard_of(parts: FittedGuard, kind: type[AnyGuard] = Guard) -> AnyGuard:  # type: ignore[assignment]
     """The inverse of ``fitted``."""
-    guard = unfitted(parts.classifier, parts.record, kind)
+    guard = unfitted(parts.classifier.plain, parts.classifier.witness, parts.record, kind)
     guard._fitted = parts
 
     return guard
 
 
-def unfitted(classifier: Classifier, record: Record, kind: type[AnyGuard] = Guard) -> AnyGuard:  # type: ignore[assignment]
+def unfitted(
+    classifier: Classifier,
+    witness: Classifier | None,
+    record: Record,
+    kind: type[AnyGuard] = Guard,  # type: ignore[assignment]
+) -> AnyGuard:
     """A guard with the choices of that record."""
     guard = kind(
-        classifier.with_protected(()) if classifier.protected else classifier,
+        classifier,
         fpr=record.fpr,
         seed=record.seed,
         per_class=record.per_class is not None,
+        witness=witness,
         protect=record.protected_names,
+        cutoff=record.cutoff,
     )
 
     # Set unchecked: an old guard may have been fitted with options that its detector no longer has.
@@ -280,10 +305,3 @@ def unfitted(classifier: Classifier, record: Record, kind: type[AnyGuard] = Guar
 def _current_record(guard: Guard) -> Record:
     """The user may have set another rate since the fit."""
     return replace(fitted(guard).record, fpr=conformal.check_rate(guard.fpr))
-
-
-def _switch(per_class: object) -> bool:
-    if not isinstance(per_class, bool | np.bool_):
-        raise DepthguardError(f"per_class={per_class!r}: give True or False")
-
-    return bool(per_class)

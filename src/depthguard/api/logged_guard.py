@@ -1,33 +1,30 @@
 """The service's log and monitor, for a guard that runs inside the user's own application."""
 
-import hashlib
 import os
 import secrets
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import torch
 
-from depthguard.data.files import Encoded
-from depthguard.data.finding import find
-from depthguard.data.loading import stream_readings
-from depthguard.data.parts import no_images
-from depthguard.data.reading import reading_counts
+from depthguard.api.guard import Guard, fitted
+from depthguard.api.monitor import MonitoredVerdicts, one_for_each
+from depthguard.data import log_files
+from depthguard.data.batch import Batch
+from depthguard.data.loading import stream_batches
 from depthguard.errors import DepthguardError
-from depthguard.guard.guard import Guard, fitted
-from depthguard.guard.verdicts import merge_readings
-from depthguard.models.classifier import Classifier
 from depthguard.monitor.basis import Basis
-from depthguard.monitor.monitor import MonitoredVerdicts, one_for_each
-from depthguard.serving.monitoring.store import LocalStore, QueryBatch
-from depthguard.serving.recorder import Checked, Recorder
-from depthguard.serving.settings import Settings
-from depthguard.serving.submissions import Submission
-from depthguard.serving.verdict_log import VerdictLog
+from depthguard.monitor.settings import MonitorSettings
+from depthguard.monitor.store import LocalStore
+from depthguard.pipeline.check import check
+from depthguard.pipeline.log import VerdictLog
+from depthguard.pipeline.recorder import Recorder, flagged_in, with_digests
+
+Name = str | os.PathLike[str]
 
 
 class LoggedGuard:
@@ -40,7 +37,8 @@ class LoggedGuard:
         folder: For verdicts, flagged images and their files, and the monitor's history.
         monitor: Also mark queries that probe the model. Processes that share the folder share their marks.
         log_mb: MiB of verdicts to keep.
-        log_images_mb: MiB of flagged images and files to keep.
+        log_images_mb: MiB of images and files to keep: the flagged, the disputed, and a sample of the rest.
+        log_originals: False keeps only what the model saw, and no file as it was sent.
 
     Example:
         >>> logged = LoggedGuard(guard, "log/", monitor=True)
@@ -53,21 +51,20 @@ class LoggedGuard:
         folder: str | os.PathLike[str],
         *,
         monitor: bool = False,
-        log_mb: int = Settings.log_mb,
-        log_images_mb: int = Settings.log_images_mb,
+        log_mb: int = log_files.USUAL_MB,
+        log_images_mb: int = log_files.USUAL_MB,
+        log_originals: bool = True,
     ) -> None:
         if not isinstance(guard, Guard):
             raise DepthguardError(f"got a {type(guard).__name__}: give a fitted depthguard.Guard")
 
-        path = Path(folder).absolute()
         self.guard: Guard = guard
-        self._settings = Settings(
-            token=None, log=path, log_mb=log_mb, log_images_mb=log_images_mb, monitor=monitor
-        )
+        self._folder = Path(folder).absolute()
+        self._has_monitor = monitor
 
-        log = VerdictLog(path, log_mb * 2**20, log_images_mb * 2**20)
+        log = VerdictLog(self._folder, log_mb, log_images_mb)
         log.open()
-        self._recorder = Recorder(log, has_monitor=monitor)
+        self._recorder = Recorder(log, has_monitor=monitor, originals=log_originals)
 
         self._adopting = threading.Lock()
         self._adopted: tuple[int, object, float] | None = None  # the process, the fitted guard, and its rate
@@ -81,14 +78,14 @@ class LoggedGuard:
         client: str | int | None = None,
         *,
         tenant: str | int | None = None,
-        name: str | Sequence[str] | None = None,
+        name: Name | Sequence[Name] | None = None,
         request_id: str | None = None,
     ) -> MonitoredVerdicts:
         """Give the guard's verdicts for the images of one request, and log them before it returns.
 
         Args:
             images: As for ``Guard.check``. Give a file's bytes, an open file or a path, and the log keeps
-                the file if it is flagged.
+                the file with the image.
             client: Who sent them.
             tenant: For the monitor, which compares images only within one.
             name: What the sender called the image, or one name for each.
@@ -99,30 +96,28 @@ class LoggedGuard:
             >>> refused = verdicts.flagged | verdicts.probing
         """
         guard = self.guard
-        classifier = fitted(guard).classifier
+        parts = fitted(guard)
         checksum, store = self._adopt(guard)
-        client, tenant = _as_text(client, "client"), _as_text(tenant, "tenant")
 
-        submission = _submission(images, name, classifier)
-        readings = torch.from_numpy(submission.readings)
-        by_reading = guard.check(readings)
-        verdicts = merge_readings(by_reading, submission.counts)
+        batch = _named(with_digests(Batch.join(stream_batches(images, parts.classifier))), name).as_request(
+            client=_as_text(client, "client"),
+            tenant=_as_text(tenant, "tenant"),
+            request_id=str(request_id or secrets.token_hex(8)),
+        )
+        checked = check(
+            parts,
+            batch,
+            parts.checked_rate(guard.fpr),
+            monitor=store.observe if store else None,
+            log=partial(self._recorder.record, parts, checksum),
+        )
 
-        marks = None
-        if store is not None:
-            senders = ([client] * len(verdicts), [tenant] * len(verdicts))
-            marks = store.observe(readings, QueryBatch(submission.counts, verdicts.p_value, *senders))
-
-        shared = {"client": client, "tenant": tenant, "fpr": guard.fpr, "guard": checksum}
-        checked = Checked(submission, classifier.preprocessing, by_reading, marks, shared)
-        flagged = self._recorder.record(checked, str(request_id or secrets.token_hex(8)))
-        if flagged:
-            worst = torch.from_numpy(np.stack([item.reading for item in flagged]))
-            self._recorder.add_signals(flagged, guard.check(worst, explain=True), checksum)
+        if flagged := flagged_in(checked):
+            self._recorder.explain(parts, checksum, flagged)
         self._recorder.log.flush()
 
-        probing = np.zeros(len(verdicts), bool) if marks is None else marks.probing
-        return MonitoredVerdicts(**vars(verdicts), probing=probing)
+        probing = np.zeros(len(checked.verdicts), bool) if checked.marks is None else checked.marks.probing
+        return MonitoredVerdicts(**vars(checked.verdicts), probing=probing)
 
     def close(self) -> None:
         """Save the monitor's history, as the end of a ``with`` block does. Its marks are saved already.
@@ -147,12 +142,12 @@ class LoggedGuard:
 
         with self._adopting:
             old_process, old_parts, old_rate = self._adopted or (None, None, None)
-            if self._settings.monitor and process != old_process:
-                self._store = LocalStore(self._settings)
+            if self._has_monitor and process != old_process:
+                self._store = LocalStore(MonitorSettings(), self._folder / log_files.HISTORY)
 
             if process != old_process or parts is not old_parts or guard.fpr != old_rate:
                 if self._store is not None:
-                    self._store.open(Basis.of(guard))
+                    self._store.open(Basis.of(parts))
                 self._checksum = guard.describe()["checksum"]
                 self._adopted = (process, parts, guard.fpr)
 
@@ -165,40 +160,16 @@ def _as_text(sender: Any, role: str) -> str | None:
     return None if one is None else str(one)
 
 
-def _submission(images: Any, name: str | Sequence[str] | None, classifier: Classifier) -> Submission:
-    batches = []
-    is_first: list[bool] = []
-    sources: list[Any] = []
-    for part in find(images, streaming=True):
-        for readings in stream_readings(replace(part, labels=None), classifier):
-            batches.append(readings.x.cpu())
-            is_first += readings.is_first
-        sources += part.images if isinstance(part.images, list | tuple) else [None] * len(part.images)
+def _named(batch: Batch, name: Name | Sequence[Name] | None) -> Batch:
+    inputs = batch.inputs
+    names = (
+        [name] * len(inputs)
+        if isinstance(name, str | os.PathLike)
+        else name or [one.name or "" for one in inputs]
+    )
+    if len(names) != len(inputs):
+        raise DepthguardError(f"{len(names)} names for {len(inputs)} images: give one, or one for each image")
 
-    if not batches:
-        raise no_images()
-    x = torch.cat(batches).contiguous().numpy()
-    starts = np.flatnonzero(is_first)
-
-    files = list(map(_content, sources))
-    digests = [
-        hashlib.sha256(file or x[start]).hexdigest() for file, start in zip(files, starts, strict=True)
-    ]
-
-    names = [name] * len(files) if isinstance(name, str) else list(map(str, name or map(_name, sources)))
-    if len(names) != len(files):
-        raise DepthguardError(f"{len(names)} names for {len(files)} images: give one, or one for each image")
-
-    return Submission(x, reading_counts(is_first).tolist(), digests, names, files)
-
-
-def _content(source: Any) -> bytes:
-    """Empty for an image that is no file."""
-    if isinstance(source, Encoded):
-        return source.content
-
-    return Path(source).read_bytes() if isinstance(source, str | os.PathLike) else b""
-
-
-def _name(source: Any) -> str:
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else ""
+    return replace(
+        batch, inputs=[replace(one, name=str(own)) for one, own in zip(inputs, names, strict=True)]
+    )

@@ -2,17 +2,17 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
 
-from depthguard.data.loading import stream_readings
-from depthguard.data.reading import Readings, reading_counts
+from depthguard.api.guard import Guard, check_batches, fitted
+from depthguard.data.batch import Batch
+from depthguard.data.loading import stream_batches
 from depthguard.errors import DepthguardError
-from depthguard.guard.guard import Guard, check_readings, fitted
 from depthguard.guard.verdicts import Verdicts
 from depthguard.monitor.basis import Basis
 from depthguard.monitor.history import History, Id
@@ -66,7 +66,7 @@ class Monitor:
 
         self.guard: Guard = guard
         self._fitted = fitted(guard)
-        self._history = History(Basis.of(guard), MonitorSettings(false_marks, capacity, lifetime))
+        self._history = History(Basis.of(self._fitted), MonitorSettings(false_marks, capacity, lifetime))
         self._lock = threading.Lock()
 
     def check(
@@ -95,22 +95,26 @@ class Monitor:
         guard = self.guard
         parts = fitted(guard)
 
-        signed: list[Signatures] = []
-        is_first: list[bool] = []
-        stream = self._signing(stream_readings(images, parts.classifier), signed, is_first)
-        verdicts = check_readings(guard, stream, fpr, explain)
+        # A probe may hide in any reading, so all are signed.
+        signed = []
+        counts: list[int] = []
 
-        signatures = Signatures.join(signed)
-        counts = reading_counts(is_first)
+        def signing() -> Iterator[Batch]:
+            for batch in stream_batches(images, parts.classifier):
+                signed.append(self._history.signer.sign(batch.pixels))
+                counts.extend(batch.counts)
+                yield batch
+
+        verdicts = check_batches(guard, signing(), fpr, explain)
         clients = one_for_each(client, len(verdicts), "client")
         tenants = one_for_each(tenant, len(verdicts), "tenant")
 
         with self._lock:
             if parts is not self._fitted:
-                self._history.adopt(Basis.of(guard))
+                self._history.adopt(Basis.of(parts))
                 self._fitted = parts
             marks = self._history.observe(
-                signatures, verdicts.p_value, clients, tenants=tenants, counts=counts
+                Signatures.join(signed), verdicts.p_value, clients, tenants=tenants, counts=counts
             )
 
         return MonitoredVerdicts(**vars(verdicts), probing=marks.probing)
@@ -153,15 +157,6 @@ class Monitor:
         monitor._history.restore(path)
 
         return monitor
-
-    def _signing(
-        self, stream: Iterable[Readings], signed: list[Signatures], is_first: list[bool]
-    ) -> Iterator[Readings]:
-        """Pass the batches on, and add to the lists. A probe may hide in any reading, so all are signed."""
-        for readings in stream:
-            signed.append(self._history.signer.sign(readings.x))
-            is_first.extend(readings.is_first)
-            yield readings
 
 
 def monitor_of(guard: Guard, history: Any) -> Monitor:

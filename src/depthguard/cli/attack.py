@@ -4,15 +4,15 @@ from typing import Annotated
 import typer
 
 from depthguard import specs
-from depthguard.cli.model_options import ModelOptions, takes_model
-from depthguard.cli.options import Float, Protect, Seed, check_output
+from depthguard.cli.model_options import ModelFlags, takes_model
+from depthguard.cli.options import Cutoff, Float, Protect, Seed, check_output
 from depthguard.cli.terminal import say
 from depthguard.errors import DepthguardError
 
 
 @takes_model
 def attack(
-    model: ModelOptions,
+    model: ModelFlags,
     data: Annotated[Path, typer.Option(help="The clean images to attack.")],
     spec: Annotated[str, typer.Option("--attack", metavar="SPEC", help="Such as pgd:norm=inf,eps=8/255.")],
     out: Annotated[
@@ -24,6 +24,7 @@ def attack(
         typer.Option(metavar="GUARD", help="Succeed only by passing this guard too. `adaptive` aims at it."),
     ] = None,
     protect: Protect = None,
+    cutoff: Cutoff = None,
     keep_float: Float = False,
     seed: Seed = 0,
 ) -> None:
@@ -32,9 +33,9 @@ def attack(
     from depthguard.attacks import run
     from depthguard.attacks.attacked import holds_attacks, require_empty
 
-    if protect and against is not None:
+    if (protect or cutoff) and against is not None:
         raise DepthguardError(
-            "an attack --against a guard follows its protected classes: leave --protect out"
+            "an attack --against a guard follows its protected classes: leave --protect and --cutoff out"
         )
 
     writes_files = "upload" in specs.split(spec)[1] and out.suffix.lower() != ".npz"
@@ -45,7 +46,9 @@ def attack(
 
     if against is None:
         classifier = model.classifier()
-        attacked = run.attack(classifier, data, spec, seed=seed, rounded=not keep_float, protect=protect)
+        attacked = run.attack(
+            classifier, data, spec, seed=seed, rounded=not keep_float, protect=protect, cutoff=cutoff
+        )
     else:
         guard = model.guard(against)
         classifier = guard.classifier

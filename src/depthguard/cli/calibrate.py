@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from depthguard.cli.model_options import ModelOptions, takes_model
+from depthguard.cli.model_options import ModelFlags, takes_model
 from depthguard.cli.options import GuardFile, check_guard_output
 from depthguard.cli.terminal import complain, say
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @takes_model
 def calibrate(
-    model: ModelOptions,
+    model: ModelFlags,
     guard: GuardFile,
     data: Annotated[Path, typer.Option(help="Fresh clean images that the model was not trained on.")],
     fpr: Annotated[float | None, typer.Option(help="A new false-alarm rate; the guard's by default.")] = None,
@@ -31,8 +31,9 @@ def calibrate(
 
     If they are far fewer than the old ones, or score unlike them, GUARD is left as it is, with the status 1.
     """
+    from depthguard.api.guard import Guard, fitted, guard_of
+    from depthguard.cli.side_by_side import disputes_text
     from depthguard.guard.fitting import recalibrate
-    from depthguard.guard.guard import Guard, fitted, guard_of
     from depthguard.guard.renewal import assess_renewal
 
     out = out or guard
@@ -65,6 +66,7 @@ def calibrate(
     new.save(out)
     if renewal.concern:
         complain(f"warning: {renewal.reason}")
+    say(disputes_text(new))
     say(f"Wrote {out}: the threshold moved {move}, flagging about {new.fpr * 100:g}% of clean images.")
 
 

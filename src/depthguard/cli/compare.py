@@ -14,13 +14,13 @@ from depthguard.cli.evaluate import (
     Suite,
     command_line,
 )
-from depthguard.cli.model_options import ModelOptions, takes_model
+from depthguard.cli.model_options import ModelFlags, takes_model
 from depthguard.cli.options import Float, Reference, Seed
 
 
 @takes_model
 def compare(
-    model: ModelOptions,
+    model: ModelFlags,
     context: typer.Context,
     data: Annotated[Path, typer.Option(help="Clean images that the model was not trained on, to fit on.")],
     test: Annotated[Path, typer.Option(help="Other clean images, to test on.")],
@@ -66,6 +66,7 @@ def compare(
         test,
         [*detector, *(more or ())],
         reference=reference,
+        witness=model.named_witness(),
         suite=suite,
         setting=setting,
         attacks=attack or (),

@@ -16,10 +16,10 @@ def demo(
     """Train a small model on digits, guard it, attack it, and report."""
     import numpy as np
 
+    from depthguard.api.guard import Guard
     from depthguard.cli.demo_digits import digits, draw_examples, train
     from depthguard.cli.results import show
     from depthguard.evaluation.evaluate import evaluate
-    from depthguard.guard.guard import Guard
     from depthguard.models.description import load_classifier
 
     weights_file = out / "lenet5.safetensors"

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from safetensors.torch import save
 
+from depthguard.api.guard import Guard
 from depthguard.atomic import replacing
 from depthguard.attacks.run import attack
 from depthguard.errors import import_extra
-from depthguard.guard.guard import Guard
 from depthguard.models.zoo import LeNet5
 from depthguard.progress import track
 

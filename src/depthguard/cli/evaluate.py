@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from depthguard.cli.model_options import ModelOptions, takes_model
-from depthguard.cli.options import Adversarial, Float, Seed
+from depthguard.cli.model_options import ModelFlags, takes_model
+from depthguard.cli.options import Adversarial, Float, Honest, Seed, by_name
 
 _SUITES = "uploads, quick, broad, hard, hamper-paper, attackdist-paper, adaptive or none."
 
@@ -20,13 +20,13 @@ MaxAttacked = Annotated[
 ]
 MaxClean = Annotated[int | None, typer.Option(min=1, metavar="N", help="Use this many test images in all.")]
 Cache = Annotated[Path | None, typer.Option(metavar="DIR", help="Keep attacks here, not in OUT/cache.")]
-Adaptive = Annotated[bool, typer.Option(help="Also try attackers who know the guard, or who probe it.")]
+Adaptive = Annotated[bool, typer.Option(help="Also try attackers who know the guard.")]
 Report = Annotated[bool, typer.Option(help="Write report.html.")]
 
 
 @takes_model
 def evaluate(
-    model: ModelOptions,
+    model: ModelFlags,
     context: typer.Context,
     guards: Annotated[list[Path], typer.Argument(metavar="GUARD...", help="Guard files for one model.")],
     data: Annotated[Path, typer.Option(help="Clean test images that the guards have not seen.")],
@@ -37,6 +37,7 @@ def evaluate(
     ] = None,
     attack: Attacks = None,
     adversarial: Adversarial = None,
+    honest: Honest = None,
     fpr: Annotated[
         list[float] | None,
         typer.Option(
@@ -64,21 +65,22 @@ def evaluate(
     seed: Seed = 0,
     cache: Cache = None,
     adaptive: Adaptive = True,
+    queries: Annotated[
+        bool, typer.Option("--queries", help="Also try an attacker who only sends queries. It is slow.")
+    ] = False,
     report: Report = True,
 ) -> None:
-    """Report what guards catch and what they miss."""
+    """Report what guards catch and miss, and decide: block on it, review with it, or do not rely on it."""
     from depthguard.cli.results import show
     from depthguard.evaluation.evaluate import evaluate
 
-    stems_differ = len({path.stem for path in guards}) == len(guards)
-    named = {path.stem if stems_differ else str(path): model.guard(path) for path in guards}
-
     results = evaluate(
-        named,
+        {name: model.guard(path) for name, path in by_name(guards, "stem").items()},
         data,
         suite=suite,
         attacks=attack or (),
         adversarial=adversarial,
+        honest=by_name(honest),
         out=out,
         fpr=fpr,
         min_caught=min_caught,
@@ -89,6 +91,7 @@ def evaluate(
         seed=seed,
         cache=cache,
         adaptive=adaptive,
+        queries=queries,
         report=report,
         command=command_line(context),
     )

@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from depthguard.cli.model_options import ModelOptions, takes_model
+from depthguard.cli.model_options import ModelFlags, takes_model
 from depthguard.cli.options import GuardFile, check_output
 from depthguard.cli.terminal import say
 from depthguard.errors import DepthguardError, import_extra
 
 if TYPE_CHECKING:
-    from depthguard.guard.guard import Guard
+    from depthguard.api.guard import Guard
 
 
 @takes_model
 def export(
-    model: ModelOptions,
+    model: ModelFlags,
     guard: GuardFile,
     out: Annotated[Path, typer.Option(help="The ONNX file to write.")],
     fpr: Annotated[float | None, typer.Option(help="The false-alarm rate; the guard's by default.")] = None,
@@ -30,8 +30,10 @@ def export(
 ) -> None:
     """Write the model and its guard as one ONNX file, which runs without Python or torch.
 
-    Its input is `images`, float N×C×H×W in [0, 1]. Its outputs are `label`, `score`, `p_value` and `flagged`.
+    Its input is `images`, float N×C×H×W in [0, 1]. Its outputs are `label`, `score`, `p_value` and `flagged`,
+    and where the guard can tell, `disputed` and `second_label`.
     """
+    from depthguard.api.guard import fitted
     from depthguard.export.coverage import check_models
     from depthguard.models.model_files import import_runtime
 
@@ -44,7 +46,7 @@ def export(
     _refuse_endpoints(guard)
 
     loaded = replace(model, device="cpu").guard(guard)
-    check_models(loaded.classifier)
+    check_models(fitted(loaded).classifier)
     _check_detector(loaded, guard, model)
 
     checked = export_guard(loaded, out, fpr=fpr, chunk=chunk, data=data)
@@ -76,9 +78,9 @@ def _is_an_export(path: Path) -> bool:
     return is_export(read_proto(path))
 
 
-def _check_detector(guard: "Guard", path: Path, model: ModelOptions) -> None:
+def _check_detector(guard: "Guard", path: Path, model: ModelFlags) -> None:
+    from depthguard.api.guard import fitted
     from depthguard.export.coverage import detector_obstacle, exportable_spec
-    from depthguard.guard.guard import fitted
 
     obstacle = detector_obstacle(fitted(guard).detector)
     if obstacle is None:

@@ -3,22 +3,27 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from depthguard.cli.model_options import ModelOptions, takes_model
-from depthguard.cli.options import Adversarial, Protect, Reference, check_guard_output
+from depthguard.cli.model_options import ModelFlags, takes_model
+from depthguard.cli.options import (
+    Adversarial,
+    Cutoff,
+    Honest,
+    Protect,
+    Reference,
+    by_name,
+    check_guard_output,
+)
 from depthguard.cli.terminal import say
-from depthguard.errors import warn
-
-if TYPE_CHECKING:
-    from depthguard.guard.guard import Guard
+from depthguard.errors import DepthguardError
 
 
 @takes_model
 def fit(
-    model: ModelOptions,
+    model: ModelFlags,
     data: Annotated[Path, typer.Option(help="Clean images that the model was not trained on.")],
     out: Annotated[Path, typer.Option(help="The guard file to write.")],
     reference: Reference = None,
@@ -35,13 +40,21 @@ def fit(
     ] = None,
     adversarial: Adversarial = None,
     feedback: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Marks from `review`: a table of file and verdict.")
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE", help="Marks from `review`: a table of file and verdict. May be repeated."
+        ),
     ] = None,
+    honest: Honest = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="With --like: go on without data that the old guard learnt from.")
+    ] = False,
     fpr: Annotated[
         float | None, typer.Option(help="The share of clean images that may be flagged; 0.05 by default.")
     ] = None,
     per_class: Annotated[bool | None, typer.Option(help="Keep to --fpr within each predicted class.")] = None,
     protect: Protect = None,
+    cutoff: Cutoff = None,
     seed: Annotated[
         int | None, typer.Option(help="The same seed and data give the same result; 0 by default.")
     ] = None,
@@ -54,14 +67,20 @@ def fit(
     ] = None,
 ) -> None:
     """Fit a guard to a model and calibrate it on clean images."""
-    from depthguard.guard.guard import Guard, fitted
+    from depthguard.api.guard import Guard, fitted, unfitted
+    from depthguard.cli.side_by_side import disputes_text, show_side_by_side
+    from depthguard.guard.file.stored import StoredGuard
 
-    check_guard_output(out, like, data, reference, feedback, *model.files, *adversarial or ())
-    usual = (
-        Guard(model.classifier())
-        if like is None
-        else _guard_like(like, model, bool(adversarial), bool(feedback))
-    )
+    check_guard_output(out, like, data, reference, *model.files, *feedback or (), *adversarial or ())
+    for folder in honest or ():
+        if not folder.exists():
+            raise DepthguardError(f"{folder} does not exist: check the path in --honest")
+
+    if like is None:
+        usual = Guard(model.classifier(), witness=model.named_witness())
+    else:
+        stored = StoredGuard(like)
+        usual = unfitted(*model.remembered(stored, to_refit=True), stored.record)
 
     spec = _with_effort(detector or usual.detector, effort, is_inherited=detector is None)
     guard = Guard(
@@ -70,38 +89,23 @@ def fit(
         usual.fpr if fpr is None else fpr,
         usual.seed if seed is None else seed,
         per_class=usual.per_class if per_class is None else per_class,
+        witness=usual.witness,
         protect=protect or usual.protect,
+        cutoff=usual.cutoff if cutoff is None else cutoff,
     )
 
     with _cache_folder(cache, out) as folder:
-        guard.fit(data, reference, adversarial=adversarial, feedback=feedback, like=like, cache=folder)
+        guard.fit(
+            data, reference, adversarial=adversarial, feedback=feedback, like=like, cache=folder, force=force
+        )
         guard.save(out)
 
     _show_facts(guard.describe())
+    say(disputes_text(guard))
     for line in fitted(guard).detector.summary():
         say(line)
+    show_side_by_side(guard, like, feedback or [], by_name(honest))
     say(f"Wrote {out}: {spec}, flagging about {guard.fpr * 100:g}% of clean images. Keep the file secret.")
-
-
-def _guard_like(path: Path, given: ModelOptions, has_adversarial: bool, has_feedback: bool) -> "Guard":
-    """Not yet fitted, with that guard's choices."""
-    from depthguard.guard.file.stored import StoredGuard
-    from depthguard.guard.guard import unfitted
-    from depthguard.guard.remembered import load_like
-
-    record = StoredGuard(path).record
-    if "adversarial" in record.images and not has_adversarial:
-        warn(f"{path} also learnt from files of attacks, which it does not hold: give --adversarial again")
-    if "feedback" in record.images and not has_feedback:
-        warn(f"{path} also learnt from marked images, which it does not hold: give --feedback again")
-
-    classifier = load_like(record.model, "model", path, given.model.description(), given.device)
-    if record.witness is None:
-        witness = given.named_witness()
-    else:
-        witness = load_like(record.witness, "witness", path, given.witness.description(), given.device)
-
-    return unfitted(classifier.with_witness(witness).with_stand_in(given.named_stand_in()), record)
 
 
 def _with_effort(spec: str, effort: str | None, *, is_inherited: bool) -> str:
@@ -151,7 +155,8 @@ def _show_facts(facts: dict[str, Any]) -> None:
         say(f"Per class: {alone} classes have a threshold of their own{sharing}")
 
     if facts["protected"]:
-        say("Protected, and never flagged: " + ", ".join(facts["protected"]))
+        rule = f", from a summed probability of {facts['cutoff']:g}" if facts["cutoff"] else ""
+        say(f"Protected, and never flagged{rule}: " + ", ".join(facts["protected"]))
 
     if facts["uneven"]:
         say(f"Classes with a higher threshold, as one would flag them too often: {facts['uneven']}")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.table import Table
 
-from depthguard.cli.model_options import ModelOptions, takes_model
+from depthguard.cli.model_options import ModelFlags, takes_model
 from depthguard.cli.terminal import say
 from depthguard.errors import DepthguardError, warn
 
@@ -18,7 +18,7 @@ _COMMON_SIDES = (32, 28, 64, 224)
 
 @takes_model
 def inspect(
-    model: ModelOptions,
+    model: ModelFlags,
     guard: Annotated[Path | None, typer.Argument(metavar="[GUARD]", help="A guard file.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print everything, as JSON.")] = False,
 ) -> None:
@@ -44,7 +44,7 @@ def _guard_facts(path: Path) -> dict[str, Any]:
     return describe(stored.record, stored.detector())
 
 
-def _model_facts(options: ModelOptions) -> dict[str, Any]:
+def _model_facts(options: ModelFlags) -> dict[str, Any]:
     from depthguard.detectors.fusion.groups.depth import BLOCKS
     from depthguard.models import layers
 

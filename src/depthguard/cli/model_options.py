@@ -15,7 +15,8 @@ from depthguard import specs
 from depthguard.errors import DepthguardError, warn
 
 if TYPE_CHECKING:
-    from depthguard.guard.guard import Guard
+    from depthguard.api.guard import Guard
+    from depthguard.guard.file.stored import StoredGuard
     from depthguard.models.classifier import Classifier
     from depthguard.models.description import Description
 
@@ -59,6 +60,7 @@ class Flags:
 
     def description(self) -> "Description":
         from depthguard.models.description import Description
+        from depthguard.models.options import ModelOptions
 
         parsed = {
             "mean": _numbers(self.mean, "mean"),
@@ -67,11 +69,13 @@ class Flags:
             "preprocess": _function(self.preprocess),
             "classes": _lines(self.classes),
         }
-        return Description(**(vars(self) | parsed))
+        options = vars(self) | parsed
+
+        return Description(options.pop("source"), options.pop("weights"), ModelOptions(**options))
 
 
 @dataclass(frozen=True)
-class ModelOptions:
+class ModelFlags:
     model: Flags = Flags()
     witness: Flags = Flags()
     stand_in: Flags = Flags()
@@ -106,30 +110,44 @@ class ModelOptions:
         return words
 
     def classifier(self) -> "Classifier":
-        """The model, which carries any witness and stand-in that were named."""
-        classifier = self.model.description().load("model", self.device)
-        classifier.require_head()
+        """The model, with any stand-in that was named."""
+        from depthguard.models.classifier import require_head
+        from depthguard.models.stand_ins import with_stand_in
 
-        return classifier.with_witness(self.named_witness()).with_stand_in(self.named_stand_in())
+        classifier = self.model.description().load("model", self.device)
+        require_head(classifier)
+
+        return with_stand_in(classifier, self.named_stand_in())
+
+    def remembered(
+        self, stored: "StoredGuard", *, to_refit: bool = False
+    ) -> tuple["Classifier", "Classifier | None"]:
+        """A guard's model and witness. What these options leave out, the guard remembers."""
+        from depthguard.guard.remembered import load_remembered
+        from depthguard.models.stand_ins import with_stand_in
+
+        record = stored.record
+        load = functools.partial(
+            load_remembered, guard_file=stored.path, device=self.device, to_refit=to_refit
+        )
+        classifier = with_stand_in(
+            load(record.model, "model", given=self.model.description()), self.named_stand_in()
+        )
+
+        if record.witness is not None:
+            return classifier, load(record.witness, "witness", given=self.witness.description())
+        if self.witness.are_given and not to_refit:
+            warn(f"{stored.path} was fitted without a witness, so the witness is not used")
+
+        return classifier, self.named_witness() if to_refit else None
 
     def guard(self, path: Path) -> "Guard":
-        """Open a guard. What these options leave out, the guard remembers."""
+        from depthguard.api.guard import guard_of
         from depthguard.guard.file.stored import StoredGuard
-        from depthguard.guard.guard import guard_of
         from depthguard.guard.matching import restore
-        from depthguard.guard.remembered import load_same
 
         stored = StoredGuard(path)
-        record = stored.record
-        classifier = load_same(record.model, "model", path, self.model.description(), self.device)
-
-        witness = None
-        if record.witness is not None:
-            witness = load_same(record.witness, "witness", path, self.witness.description(), self.device)
-        elif self.witness.are_given:
-            warn(f"{path} was fitted without a witness, so the witness is not used")
-
-        return guard_of(restore(stored, classifier.with_stand_in(self.named_stand_in()), witness))
+        return guard_of(restore(stored, *self.remembered(stored)))
 
     def named_witness(self) -> "Classifier | None":
         return self.witness.description().load("witness", self.device) if self.witness.are_given else None
@@ -139,7 +157,7 @@ class ModelOptions:
 
 
 def takes_model(command: Callable[..., None]) -> Callable[..., None]:
-    """Spread a command's first parameter, a ModelOptions, into its flags."""
+    """Spread a command's first parameter, a ModelFlags, into its flags."""
     own = list(inspect.signature(command).parameters.values())[1:]
     groups = {role: dict(_parameters(role)) for role in _SOURCES}
     device = _parameter(
@@ -153,7 +171,7 @@ def takes_model(command: Callable[..., None]) -> Callable[..., None]:
             Flags(**{name: arguments.pop(parameter.name) for name, parameter in group.items()})
             for group in groups.values()
         )
-        command(ModelOptions(model, witness, stand_in, arguments.pop("device")), **arguments)
+        command(ModelFlags(model, witness, stand_in, arguments.pop("device")), **arguments)
 
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -193,7 +211,7 @@ def _flag_name(role: str, name: str) -> str:
 
 
 def _numbers(text: str | None, name: str) -> tuple[float, ...] | None:
-    from depthguard.models.preprocessing import channel_values
+    from depthguard.models.options import channel_values
 
     if text is None:
         return None
@@ -231,4 +249,9 @@ def _lines(path: Path | None) -> list[str] | None:
     except UnicodeDecodeError as error:
         raise DepthguardError(f"{path} is not UTF-8 text: save it as UTF-8") from error
 
-    return [line.strip() for line in lines if line.strip()]
+    names = [line.strip() for line in lines if line.strip()]
+    for first in (0, 1):
+        if len(names) > 1 and all(re.match(rf"{first + n}[\s:,;.]+\D", name) for n, name in enumerate(names)):
+            raise DepthguardError(f"each line of {path} starts with its number: leave only the class's name")
+
+    return names

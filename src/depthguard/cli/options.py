@@ -19,9 +19,28 @@ Protect = Annotated[
     list[str] | None,
     typer.Option(metavar="CLASS", help="A class that attackers want to get out of. May be repeated."),
 ]
-Adversarial = Annotated[
-    list[Path] | None, typer.Option(metavar="FILE", help="A file written by `attack`. May be repeated.")
+Cutoff = Annotated[
+    float | None,
+    typer.Option(metavar="P", help="The answer is a protected class when their probabilities sum to this."),
 ]
+Honest = Annotated[
+    list[Path] | None,
+    typer.Option(
+        metavar="FOLDER", help="Honest traffic of one kind, to count false alarms on. May be repeated."
+    ),
+]
+Adversarial = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FILE", help="A file written by `attack`, or a folder of attacks. May be repeated."),
+]
+
+
+def by_name(paths: list[Path] | None, part: str = "name") -> dict[str, Path]:
+    """Each under its ``name`` or ``stem``, or if two would share that, under its whole path."""
+    paths = paths or []
+    names = [getattr(path.resolve() if not path.name else path, part) for path in paths]
+
+    return dict(zip(names if len(set(names)) == len(names) else map(str, paths), paths, strict=True))
 
 
 def check_output(

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from rich.table import Column, Table
 
-from depthguard.cli.terminal import say
+from depthguard.cli.terminal import as_text, say
 from depthguard.evaluation.metrics import rate_of
 from depthguard.evaluation.schema import (
     AttackFacts,
@@ -19,7 +19,14 @@ from depthguard.evaluation.schema import (
     WorstCase,
 )
 from depthguard.evaluation.suites import budget_text, norm_name
-from depthguard.evaluation.wording import ATTACKERS, TRAINED_ON, price_text, rate_text, unresolved_text
+from depthguard.evaluation.wording import (
+    ATTACKERS,
+    TRAINED_ON,
+    price_text,
+    rate_text,
+    stopped_rows,
+    unresolved_text,
+)
 
 _CLASSES_SHOWN = 10
 
@@ -43,6 +50,9 @@ def show(returned: Mapping[str, Any], out: Path, report: bool) -> None:
     if results["gate"]:
         _show_gate(results["gate"])
 
+    for name, guard in guards.items():
+        say("\n" + (f"{name}: " if len(guards) > 1 else "") + "\n".join(guard["advice"]["text"]))
+
 
 def _show_guard(name: str, guard: GuardResult, results: Results) -> None:
     say(name if name == guard["detector"] else f"{name} ({guard['detector']})")
@@ -54,13 +64,12 @@ def _show_guard(name: str, guard: GuardResult, results: Results) -> None:
             _show_table(_adaptive(float(norm), study))
 
     _show_table(_false_alarms(guard))
+    _show_table(_by_verdict(guard))
     say(_by_class(guard, results["model"]["class_names"]))
     if guard["unresolved_rates"]:
         say(unresolved_text(guard))
 
-    for lines in (guard["verdict"], guard["advice"]["text"]):
-        say("\n" + "\n".join(lines))
-    say()
+    say("\n" + "\n".join(guard["verdict"]) + "\n")
 
 
 def _show_gate(gate: GateResult) -> None:
@@ -82,7 +91,7 @@ def _table(first: str, *others: str) -> Table:
 
 def _caught(facts: Mapping[str, AttackFacts], guard: GuardResult) -> Table:
     rates = guard["rates"].values()
-    table = _table("caught, %", *_rate_headings(guard), "trained on", "fooled", "AUROC")
+    table = _table("flagged, %", *_rate_headings(guard), "trained on", "fooled", "AUROC")
 
     for name, result in guard["attacks"].items():
         fooled = _fraction(facts[name]["success"])
@@ -103,7 +112,9 @@ def _caught(facts: Mapping[str, AttackFacts], guard: GuardResult) -> Table:
     if worst:
         fooled = _fraction(worst["success"])
         table.add_row("worst case per image", *_caught_cells(worst), "", fooled, _points(worst.get("auroc")))
-        table.add_row("any attack gets past", *(_share(at_rate["any_attack_passes"]) for at_rate in rates))
+        table.add_row(
+            "any attack is not flagged", *(_share(at_rate["any_attack_passes"]) for at_rate in rates)
+        )
 
     return table
 
@@ -120,9 +131,20 @@ def _false_alarms(guard: GuardResult) -> Table:
     return table
 
 
+def _by_verdict(guard: GuardResult) -> Table:
+    stopped = guard["headline"]["stopped"]
+    columns = stopped if "disputed" in stopped else {"flagged": stopped["flagged"]}
+    table = _table(f"at {rate_text(guard['headline']['fpr'])}, %", *columns)
+
+    for title, counts in stopped_rows(list(columns.values())):
+        table.add_row(as_text(title), *map(_share, counts))
+
+    return table
+
+
 def _by_class(guard: GuardResult, names: list[str] | None) -> str:
-    clean = guard["classes"]["clean"]
-    flagged = guard["classes"]["false_alarms"]
+    clean = guard["headline"]["classes"]["clean"]
+    flagged = guard["headline"]["classes"]["false_alarms"]
 
     predicted = [index for index, count in enumerate(clean) if count]
     predicted.sort(key=lambda index: (-flagged[index] / clean[index], -clean[index]))
@@ -132,20 +154,25 @@ def _by_class(guard: GuardResult, names: list[str] | None) -> str:
         name = names[index] if names else index
         parts.append(f"{name}: {flagged[index]}/{clean[index]}")
 
-    return f"False alarms by class at {rate_text(guard['fpr'])}, highest first. {', '.join(parts)}"
+    return (
+        f"False alarms by class at {rate_text(guard['headline']['fpr'])}, highest first. {', '.join(parts)}"
+    )
 
 
 def _headlines(guards: Mapping[str, GuardResult]) -> Table:
-    table = _table("in percent", "at", "caught", "worst family", "any attack gets past", "false alarms")
+    table = _table(
+        "in percent", "at", "stopped", "worst family", "any attack gets past", "right answers lost"
+    )
     for name, guard in guards.items():
-        headline = guard["headline"]
+        either = guard["headline"]["stopped"]["either"]
+        worst = str(either["worst_family"])
         table.add_row(
             name,
-            rate_text(headline["fpr"]),
-            _points(headline["mean_caught"]),
-            f"{_points(headline['worst_family_caught'])} ({headline['worst_family']})",
-            _share(headline["any_attack_passes"]),
-            _share(headline["false_alarms"]),
+            rate_text(guard["headline"]["fpr"]),
+            _points(either["mean_caught"]),
+            f"{_points(either['families'].get(worst))} ({worst})",
+            _share(either["any_attack_passes"]),
+            _share(either["right_answers"]),
         )
 
     return table

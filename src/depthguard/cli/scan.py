@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from depthguard.cli.model_options import ModelOptions, takes_model
+from depthguard.cli.model_options import ModelFlags, takes_model
 from depthguard.cli.options import GuardFile, check_output
 from depthguard.cli.terminal import complain
 from depthguard.errors import DepthguardError
 
 if TYPE_CHECKING:
-    from depthguard.guard.guard import Guard
+    from depthguard.api.guard import Guard
     from depthguard.scan.resume import Tally
     from depthguard.scan.run import Scan
 
@@ -49,7 +49,7 @@ def _is_address(word: str) -> bool:
 
 @takes_model
 def scan(
-    model: ModelOptions,
+    model: ModelFlags,
     guard_file: GuardFile,
     inputs: Annotated[
         list[Path],
@@ -168,19 +168,20 @@ def _drop_unwritable_output() -> None:
             os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
-def _load_guard(model: ModelOptions, path: Path, fpr: float | None) -> "Guard":
-    from depthguard.guard.guard import fitted
-    from depthguard.numerics.conformal import check_rate
+def _load_guard(model: ModelFlags, path: Path, fpr: float | None) -> "Guard":
+    from depthguard.api.guard import fitted
 
     guard = model.guard(path)
     if fpr is not None:
-        guard.fpr = check_rate(fpr, len(fitted(guard).record.calibration))
+        guard.fpr = fitted(guard).checked_rate(fpr)
 
     return guard
 
 
 def _summary(scan: "Scan", tally: "Tally", names: bool | None) -> str:
     notes = [f"Scanned {tally.rows - tally.failed}, flagged {tally.flagged} at --fpr {scan.guard.fpr:g}"]
+    if tally.disputed:
+        notes.append(f"disputed {tally.disputed}")
     if scan.layout.marks:
         notes.append(f"marked {tally.probing} as probing")
     if scan.done.tally.rows:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from depthguard.cli.model_options import ModelOptions, takes_model
+from depthguard.cli.model_options import ModelFlags, takes_model
 from depthguard.cli.options import GuardFile
 from depthguard.cli.terminal import complain, say
 from depthguard.errors import import_extra
@@ -15,12 +15,12 @@ from depthguard.serving.reloading import hangups
 from depthguard.serving.settings import Settings
 
 if TYPE_CHECKING:
-    from depthguard.guard.guard import Guard
+    from depthguard.api.guard import Guard
 
 
 @takes_model
 def serve(
-    model: ModelOptions,
+    model: ModelFlags,
     guard: GuardFile,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
@@ -39,12 +39,15 @@ def serve(
         int, typer.Option(min=1, help="Images that may await an answer; more get 503.")
     ] = Settings.max_queue,
     log: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Keep each verdict, and the flagged images, here.")
+        Path | None, typer.Option(metavar="DIR", help="Keep each verdict, and images to review, here.")
     ] = None,
     log_mb: Annotated[int, typer.Option(min=1, help="MiB of verdicts to keep.")] = Settings.log_mb,
     log_images_mb: Annotated[
         int, typer.Option(min=1, help="MiB of images to keep.")
     ] = Settings.log_images_mb,
+    log_originals: Annotated[
+        bool, typer.Option(help="Keep files as they were sent, beside what the model saw.")
+    ] = Settings.log_originals,
     monitor: Annotated[
         bool, typer.Option("--monitor", help="Mark queries that probe the model, across requests.")
     ] = False,
@@ -80,6 +83,7 @@ def serve(
         log=log,
         log_mb=log_mb,
         log_images_mb=log_images_mb,
+        log_originals=log_originals,
         monitor=monitor,
         history=history,
         history_size=history_size,

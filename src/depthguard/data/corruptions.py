@@ -73,6 +73,13 @@ def borders(x: Tensor, share: float) -> Tensor:
     return to_8_bit(framed)
 
 
+def cut_out(x: Tensor, radius: float, ground: float) -> Tensor:
+    """Paint all but a central ellipse. With a ``radius`` of 1, that touches the sides."""
+    down, across = (torch.linspace(-1, 1, side, device=x.device) for side in x.shape[2:])
+
+    return x.masked_fill(down[:, None].hypot(across) > radius, ground)
+
+
 def caption(x: Tensor, share: float) -> Tensor:
     """Write white text on a darkened band, which covers this share of the height at the bottom."""
     rows = max(round(share * x.shape[2]), 1)

@@ -22,22 +22,23 @@ from torch import Tensor
 
 from depthguard.data.decoders.dicom import open_dicom
 from depthguard.data.decoders.frames import Both, Decoder, Size, size_of
-from depthguard.data.decoders.pillow import PillowDecoder, as_frame, open_picture
+from depthguard.data.decoders.pillow import PillowDecoder, as_frame, is_tagged, open_picture
 from depthguard.data.frame_pixels import render
 from depthguard.data.imageset import ImageSet
 from depthguard.errors import DepthguardError, DepthguardWarning, first_line, warn
+from depthguard.models.picture_functions import OwnFunction
 from depthguard.models.preprocessing import Preprocessing
 
 MAX_PIXELS = 210_000_000  # a 200-megapixel camera gives 201 million
 MAX_SIDE = 1_000_000  # libpng's limit too: each row costs time, however short it is
 MAX_FRAMES = 256
 MAX_BYTES = 2**30
-READINGS_OF_A_FRAME = 6  # at most
+READINGS_OF_A_FRAME = 7  # at most
 THREADS = min(os.cpu_count() or 1, 8)  # that decode at once
 
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _LARGE_PIXELS = 30_000_000
-_large_picture_lock = threading.Lock()
+_large_picture_lock = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,8 @@ def read_readings(
         sizes = list(islice(decoder.sizes(), MAX_FRAMES + 1))
         _check_sizes(sizes, max_pixels)
 
-        yield from _distinct(_render_frames(decoder, sizes, preprocessing, max_pixels))
+        readings = _render_frames(decoder, sizes, preprocessing, max_pixels)
+        yield from _distinct(_with_own_reading(readings, decoder, preprocessing))
 
 
 def read_first(source: Source, preprocessing: Preprocessing, *, name: str | None = None) -> Tensor:
@@ -91,14 +93,18 @@ def read_first(source: Source, preprocessing: Preprocessing, *, name: str | None
         _check_sizes([(width, height)], MAX_PIXELS)
 
         with _turn_to_decode(width * height):
-            return next(render(next(decoder.frames()), preprocessing))
+            readings = (reading for frame in decoder.frames() for reading in render(frame, preprocessing))
+            return next(_with_own_reading(readings, decoder, preprocessing))
 
 
 def picture_readings(picture: Image.Image, preprocessing: Preprocessing) -> Iterator[Tensor]:
     """Every reading of the current frame of a picture that is already open, which is left as it is."""
     with _reading(picture, None):
         _check_sizes([picture.size], MAX_PIXELS)
-        yield from _distinct(render(as_frame(picture), preprocessing))
+        readings = render(as_frame(picture), preprocessing)
+        if isinstance(preprocessing.resize, OwnFunction):
+            readings = _around(readings, picture.copy(), is_tagged(picture), preprocessing)
+        yield from _distinct(readings)
 
         if getattr(picture, "is_animated", False):
             warn("only the current frame of an open picture is checked: give its path to check every frame")
@@ -275,6 +281,41 @@ def _render_frames(
             readings = list(render(frame, preprocessing))
 
         yield from readings
+
+
+def _with_own_reading(
+    readings: Iterator[Tensor], decoder: Decoder, preprocessing: Preprocessing
+) -> Iterator[Tensor]:
+    """The user's function also gets what a service gives it: the picture as Pillow opens it.
+
+    That may have a palette, which Pillow resizes by its nearest pixels, or be a JPEG that is decoded in part.
+    """
+    file = getattr(decoder, "file", None)
+    if file is None or not isinstance(preprocessing.resize, OwnFunction):
+        return readings
+
+    file.seek(0)
+    content = BytesIO(file.read())
+    if not _opens_as_a_picture(content):
+        return readings
+
+    has_tag = is_tagged(open_picture(BytesIO(content.getvalue())))
+    return _around(readings, open_picture(content), has_tag, preprocessing)
+
+
+def _around(
+    readings: Iterator[Tensor], opened: Image.Image, has_tag: bool, preprocessing: Preprocessing
+) -> Iterator[Tensor]:
+    """The reading of the ``opened`` picture gives the label, unless an orientation tag has it on its side."""
+    if has_tag:
+        yield from readings
+
+    with _turn_to_decode(opened.width * opened.height):
+        own = preprocessing.fit_as_opened(opened)
+    if own is not None:
+        yield own
+
+    yield from readings
 
 
 def _distinct(readings: Iterable[Tensor]) -> Iterator[Tensor]:

@@ -33,7 +33,7 @@ def text(image: Tensor, rng: Rng) -> Tensor:
     tile = tile.resize((math.ceil(scale * tile.width), math.ceil(scale * tile.height)))
 
     reach = math.ceil(math.hypot(*image.shape[1:]))
-    sheet = np.tile(tile, (reach // tile.height + 1, reach // tile.width + 1))[:reach, :reach]
+    sheet = np.tile(np.asarray(tile), (reach // tile.height + 1, reach // tile.width + 1))[:reach, :reach]
     slanted = Image.fromarray(sheet).rotate(rng.choice([0, rng.uniform(-45, 45)]), Image.Resampling.BILINEAR)
 
     mask = _blank(image)

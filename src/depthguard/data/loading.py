@@ -12,40 +12,34 @@ import torch
 from torch import Tensor
 
 from depthguard.data import numpy_files
+from depthguard.data.batch import Batch
 from depthguard.data.finding import find, in_memory
 from depthguard.data.imageset import ImageSet
 from depthguard.data.labels import label
 from depthguard.data.log_files import is_in_a_log
 from depthguard.data.marks_file import holds_marks
 from depthguard.data.parts import Part, no_images
-from depthguard.data.reading import Readings, read, read_every
-from depthguard.data.spool import spool_images
+from depthguard.data.reading import read, read_batches
+from depthguard.data.spool import decoded_once, spool_images
 from depthguard.errors import DepthguardError
-from depthguard.models.classifier import Classifier
+from depthguard.models.classifier import Classifier, require_head
 from depthguard.numerics.noise import image_ids
 
 
-def stream_readings(data: Any, classifier: Classifier) -> Iterator[Readings]:
+def stream_batches(data: Any, classifier: Classifier) -> Iterator[Batch]:
     """For a check: every reading of each image. Only a batch is held, and labels are not looked at."""
     for part in _parts(data, streaming=True):
-        yield from read_every(part, classifier)
-
-
-def stream_images(data: Any, classifier: Classifier) -> Iterator[Tensor]:
-    """The same with one row for each image, its first reading."""
-    for part in _parts(data, streaming=True):
-        for images in read(part, classifier):
-            yield from images.batches(classifier)
+        yield from read_batches(part, classifier)
 
 
 def open_images(data: Any, classifier: Classifier) -> ImageSet:
     """Images, an ``(images, labels)`` pair, a Dataset, a DataLoader or a path, to be read in any order."""
-    classifier.require_head()
+    require_head(classifier)
 
     sets = _labelled_sets(data, classifier)
     first_two = list(islice(sets, 2))
 
-    return first_two[0] if len(first_two) == 1 else spool_images(chain(first_two, sets))
+    return decoded_once(first_two[0]) if len(first_two) == 1 else spool_images(chain(first_two, sets))
 
 
 def _parts(data: Any, *, streaming: bool) -> Iterator[Part]:

@@ -1,11 +1,12 @@
 """Where things lie in the folder of a log."""
 
-import re
 from pathlib import Path, PurePosixPath
 
 SEGMENTS = "verdicts-*.jsonl"
 IMAGES = "images"  # what the model saw
 UPLOADS = "uploads"  # the files as they were sent
+HISTORY = "history.safetensors"  # the monitor's
+USUAL_MB = 1024  # of verdicts, and as many of images
 STRIP_IMAGES = 12  # that are kept of a marked cluster, or of a marked client
 
 _PLAIN_SUFFIXES = (
@@ -21,19 +22,11 @@ _PLAIN_SUFFIXES = (
     ".heic",
     ".dcm",
 )
-_KEPT_NAME = re.compile(r"[0-9a-f]{64}\.[a-z0-9]+(\.[0-9a-f]+\.part)?")
 
 
 def segments(folder: Path) -> list[Path]:
     """The files of verdicts, in the order in which they were begun."""
     return sorted(folder.glob(SEGMENTS))
-
-
-def kept_files(folder: Path) -> list[Path]:
-    """Only those that a service wrote: the folder of images may have been there before."""
-    found = [*(folder / IMAGES).iterdir(), *(folder / UPLOADS).iterdir()]
-
-    return [path for path in found if _KEPT_NAME.fullmatch(path.name)]
 
 
 def uploads(folder: Path) -> dict[str, Path]:

@@ -13,7 +13,7 @@ _IS_ATTACK = {"honest": False, "attack": True}
 
 @dataclass(frozen=True)
 class Mark:
-    line: int
+    place: str  # its table and line
     path: Path
     is_attack: bool
 
@@ -33,7 +33,7 @@ def read_marks(table: Path) -> list[Mark]:
             raise DepthguardError(
                 f"{place}: the file {entry.path} does not exist; give a full path, or one from the table"
             )
-        marks.append(Mark(entry.line, entry.path, _IS_ATTACK[verdict]))
+        marks.append(Mark(place, entry.path, _IS_ATTACK[verdict]))
 
     if not marks:
         raise DepthguardError(f"{table} holds no mark: give each reviewed file the verdict honest or attack")

@@ -1,19 +1,21 @@
 """Step 2: a part's images as the pixels that the model will see, float N×C×H×W in [0, 1]."""
 
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from itertools import islice, takewhile
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
 from depthguard.data.arrays import as_batch, check_layout
+from depthguard.data.batch import Batch, Input
 from depthguard.data.files import (
     READINGS_OF_A_FRAME,
     THREADS,
@@ -28,18 +30,7 @@ from depthguard.errors import DepthguardError
 from depthguard.models.classifier import Classifier
 from depthguard.models.preprocessing import HOW_TO_RESIZE, Preprocessing
 
-
-@dataclass(frozen=True)
-class Readings:
-    """A batch in which an image may have several rows, one after another, or go on in the next batch."""
-
-    x: Tensor
-    is_first: list[bool]  # whether each row starts another image
-
-
-def reading_counts(is_first: Sequence[bool]) -> np.ndarray:
-    """The number of readings of each image, from the ``is_first`` of all their batches."""
-    return np.diff(np.flatnonzero([*is_first, True]))
+_SMALLEST_BATCH = 16
 
 
 def read(part: Part, classifier: Classifier) -> Iterator[ImageSet]:
@@ -65,47 +56,92 @@ def read(part: Part, classifier: Classifier) -> Iterator[ImageSet]:
         yield _open_sequence(images, classifier)
 
 
-def read_every(part: Part, classifier: Classifier) -> Iterator[Readings]:
-    """For a check: batches on the model's device, with every reading of each picture in the part."""
+def read_batches(part: Part, classifier: Classifier) -> Iterator[Batch]:
+    """For a check: every reading of each image in the part."""
     images = part.images
     if isinstance(images, Array | Stack | ImageSet) or not any(isinstance(one, Picture) for one in images):
         for image_set in read(part, classifier):
-            for x in image_set.batches(classifier):
-                yield Readings(x, [True] * len(x))
+            yield from map(Batch.of, image_set.batches(classifier))
         return
 
-    preprocessing = classifier.preprocessing
-    batch_size = classifier.profile(preprocessing.shape).batch_size
+    # Open pictures may share one file.
+    threads = 1 if any(isinstance(one, Image.Image) for one in images) else THREADS
 
-    rows = _reading_rows(images, preprocessing, max(batch_size, THREADS))
-    while batch := list(islice(rows, batch_size)):
-        x = torch.stack([reading for reading, _ in batch])
-        yield Readings(x.to(classifier.device), [is_first for _, is_first in batch])
+    yield from read_files(((image, _input_of(image)) for image in images), classifier, threads=threads)
 
 
-def as_checked(
-    images: ImageSet, classifier: Classifier, description: str | None = None
-) -> Iterator[Readings]:
+def as_checked(images: ImageSet, classifier: Classifier, description: str | None = None) -> Iterator[Batch]:
     """A set holds each file's first reading. This gives them all, as a check of the same files does."""
     for chunk in images.chunks(classifier.profile(images.shape).batch_size, description):
         files = list(takewhile(lambda file: file is not None, map(chunk.file, chunk.rows.tolist())))
 
-        yield from read_every(Part(files if len(files) == len(chunk) else chunk), classifier)
+        yield from read_batches(Part(files if len(files) == len(chunk) else chunk), classifier)
 
 
-def readings_of(image: Any, preprocessing: Preprocessing, *, name: str | None = None) -> Iterable[Tensor]:
-    """Every reading of one image, on the CPU: a list, or for a long file an iterator that decodes it."""
+def read_files(
+    files: Iterable[tuple[Any, Input]],
+    classifier: Classifier,
+    *,
+    threads: int = THREADS,
+    fails_alone: bool = False,
+) -> Iterator[Batch]:
+    """Batches of whole files, in order. Threads decode the next batch while the caller checks this one.
+
+    With ``fails_alone``, a file that cannot be read gets its error in the batch, and stops nothing.
+    """
+    preprocessing = classifier.preprocessing
+    size = max(classifier.profile(preprocessing.shape).batch_size, _SMALLEST_BATCH)
+
+    def decode(image: Any, one: Input, most: int | None) -> tuple[list[Tensor], Input]:
+        try:
+            name = "the file" if fails_alone else None
+            readings = [] if one.error else list(islice(_readings_of(image, preprocessing, name), most))
+        except DepthguardError as error:
+            if not fails_alone:
+                raise
+            return [], replace(one, n_readings=0, error=str(error))
+
+        return readings, replace(one, n_readings=len(readings))
+
+    remaining = iter(files)
+    pending: deque[tuple[Any, Future[tuple[list[Tensor], Input]]]] = deque()
+    pixels: list[Tensor] = []
+    inputs: list[Input] = []
+
+    with ThreadPoolExecutor(threads) as pool:
+        while True:
+            for image, one in islice(remaining, 2 * size - len(pending)):
+                pending.append((image, pool.submit(decode, image, one, READINGS_OF_A_FRAME + 1)))
+            if inputs and (not pending or max(len(pixels), len(inputs)) >= size):
+                yield Batch(torch.stack(pixels) if pixels else torch.empty(0, *preprocessing.shape), inputs)
+                pixels, inputs = [], []
+            if not pending:
+                return
+
+            # An animation is decoded in full only when its turn comes, so that few are held at once.
+            image, decoding = pending.popleft()
+            readings, one = decoding.result()
+            if len(readings) > READINGS_OF_A_FRAME:
+                readings, one = pool.submit(decode, image, one, None).result()
+
+            pixels += readings
+            inputs.append(one)
+
+
+def _readings_of(image: Any, preprocessing: Preprocessing, name: str | None) -> Iterable[Tensor]:
     if isinstance(image, Image.Image):
-        return list(picture_readings(image, preprocessing))
-    if not isinstance(image, str | os.PathLike | Encoded):
-        return [read_one(image, preprocessing)]
+        return picture_readings(image, preprocessing)
+    if isinstance(image, str | os.PathLike | Encoded):
+        return read_readings(image, preprocessing, name=name)
 
-    readings = list(islice(read_readings(image, preprocessing, name=name), READINGS_OF_A_FRAME + 1))
-    if len(readings) <= READINGS_OF_A_FRAME:
-        return readings
+    return [read_one(image, preprocessing)]
 
-    # Afresh, so that no file stays open while it waits for its turn.
-    return read_readings(image, preprocessing, name=name)
+
+def _input_of(image: Any) -> Input:
+    if isinstance(image, str | os.PathLike):
+        return Input(name=os.fspath(image), file=Path(image))
+
+    return Input(file=image.content) if isinstance(image, Encoded) else Input()
 
 
 def read_one(image: Any, preprocessing: Preprocessing, *, name: str | None = None) -> Tensor:
@@ -117,23 +153,6 @@ def read_one(image: Any, preprocessing: Preprocessing, *, name: str | None = Non
 
     batch = image[None] if isinstance(image, Array) else [image]
     return as_batch(batch, preprocessing)[0].cpu()
-
-
-def _reading_rows(
-    images: Sequence[Any], preprocessing: Preprocessing, at_once: int
-) -> Iterator[tuple[Tensor, bool]]:
-    """Each reading, and whether it is its image's first."""
-    read_image = partial(readings_of, preprocessing=preprocessing)
-
-    for start in range(0, len(images), at_once):
-        chosen = images[start : start + at_once]
-        is_shared = any(isinstance(image, Image.Image) for image in chosen)  # pictures may share an open file
-        with ThreadPoolExecutor(1 if is_shared else THREADS) as pool:
-            decoded = list(pool.map(read_image, chosen))
-
-        for readings in decoded:
-            for index, reading in enumerate(readings):
-                yield reading, index == 0
 
 
 def _open_array(x: Array, preprocessing: Preprocessing) -> ImageSet:

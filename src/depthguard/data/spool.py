@@ -3,7 +3,8 @@
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ from torch import Tensor
 from depthguard.data.files import Encoded
 from depthguard.data.imageset import ImageSet
 from depthguard.errors import DepthguardError
-from depthguard.models.preprocessing import Shape
 from depthguard.numerics.norms import from_levels
+
+_MOST_BYTES_KEPT = 2**31
 
 
 class Spool:
@@ -29,6 +31,10 @@ class Spool:
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
+
+    @property
+    def size(self) -> int:
+        return self._offsets[-1]
 
     def __getitem__(self, index: int) -> bytes:
         start, end = self._offsets[index : index + 2]
@@ -112,8 +118,43 @@ def _to_bytes(image: Tensor) -> bytes:
     return (levels.to(torch.uint8) if is_8_bit else image).numpy().tobytes()
 
 
-def _from_bytes(content: bytes, shape: Shape) -> Tensor:
+def _from_bytes(content: bytes, shape: Sequence[int]) -> Tensor:
     if len(content) == np.prod(shape):
         return from_levels(torch.frombuffer(bytearray(content), dtype=torch.uint8).float()).view(shape)
 
     return torch.frombuffer(bytearray(content), dtype=torch.float32).view(shape)
+
+
+class DecodedOnce:
+    """Images by row. Each is decoded when it is first asked for, and kept until the file is full."""
+
+    def __init__(self, decode: Callable[[list[int]], Iterable[Tensor]]) -> None:
+        self._decode = decode
+        self._spool = Spool()
+        self._places: dict[int, tuple[int, Sequence[int]]] = {}  # in the spool, with the image's shape
+        self._lock = threading.Lock()
+
+    def __call__(self, rows: list[int]) -> list[Tensor]:
+        with self._lock:
+            missing = [row for row in dict.fromkeys(rows) if row not in self._places]
+            fresh = dict(zip(missing, self._decode(missing), strict=True)) if missing else {}
+
+            for row, image in fresh.items():
+                if self._spool.size < _MOST_BYTES_KEPT:
+                    self._places[row] = (len(self._spool), image.shape)
+                    self._spool.append(_to_bytes(image))
+
+        return [fresh[row] if row in fresh else self._kept(row) for row in rows]
+
+    def _kept(self, row: int) -> Tensor:
+        place, shape = self._places[row]
+        return _from_bytes(self._spool[place], shape)
+
+
+def decoded_once(images: ImageSet) -> ImageSet:
+    """For work that passes over a set of files many times."""
+    if not len(images) or images.file(int(images.rows[0])) is None:
+        return images
+
+    decoded = DecodedOnce(lambda rows: images.read(torch.tensor(rows)))
+    return replace(images, read=lambda rows: torch.stack(decoded(rows.tolist())))

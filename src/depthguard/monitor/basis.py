@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from depthguard.guard.calibration import Calibration
-from depthguard.guard.guard import Guard, fitted
+from depthguard.guard.fitted import FittedGuard
 from depthguard.numerics.noise import derive_key
 
 
@@ -17,14 +17,13 @@ class Basis:
     calibration_sizes: tuple[int, ...]  # of each set of scores that a p-value may come from
 
     @classmethod
-    def of(cls, guard: Guard) -> Self:
-        parts = fitted(guard)
-        record = parts.record
+    def of(cls, guard: FittedGuard) -> Self:
+        record = guard.record
 
         return cls(
             key=derive_key("monitor", record.seed, int(record.images["fitting"].sum())),
             likeness=None if record.likeness is None else record.likeness.numpy(),
-            calibration_sizes=_sizes(parts.calibration),
+            calibration_sizes=_sizes(guard.calibration),
         )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from depthguard.monitor.evidence import BETS
+from depthguard.monitor.bets import BETS
 
 
 @dataclass(slots=True)

@@ -10,12 +10,13 @@ from typing import Self
 import numpy as np
 
 from depthguard.atomic import replacing
+from depthguard.data.batch import Input
 from depthguard.monitor import file
 from depthguard.monitor.basis import Basis
+from depthguard.monitor.bets import Bets
 from depthguard.monitor.clients import Clients
 from depthguard.monitor.clusters import Arrival, Placing, is_prober, place
 from depthguard.monitor.eviction import survivors
-from depthguard.monitor.evidence import Bets
 from depthguard.monitor.marks import CLIENT, LINKS, Marks
 from depthguard.monitor.queries import FIELDS, Queries
 from depthguard.monitor.search import Search
@@ -102,6 +103,15 @@ class History:
 
         return Marks(tests != "", tests, clusters, readings)
 
+    def observe_inputs(
+        self, signatures: Signatures, inputs: Sequence[Input], p_values: np.ndarray, now: float | None = None
+    ) -> Marks:
+        """The same for a batch's inputs, which name their senders."""
+        clients = [one.client for one in inputs]
+        tenants = [one.tenant for one in inputs]
+
+        return self.observe(signatures, p_values, clients, now, tenants, [one.n_readings for one in inputs])
+
     def counts(self) -> dict[str, int]:
         """The ``queries`` and ``clients`` remembered, and the ``marked_clusters`` and ``marked_clients``."""
         return {
@@ -126,15 +136,16 @@ class History:
         return file.encode(self._tables(queries, Clients(0)))
 
     def add_marks(self, path: Path) -> None:
-        """Take in what ``marks_to_bytes`` gave, in this history or in one with the same key."""
+        """Take in the marks of a history file with the same key, such as ``marks_to_bytes`` gives."""
         tables = file.read(path, self._tables(self._queries.arrays(), Clients(0)))
         if tables["history"]["key"].tolist() != [self.signer.key]:
             return
 
-        self._clients.restore(tables["clients"], tables["marked_clients"])
+        self._clients.restore(Clients(0).arrays(), tables["marked_clients"])
 
         queries = self._queries
-        theirs = tables["queries"]
+        is_marked = tables["queries"]["marked"]
+        theirs = {name: values[..., is_marked] for name, values in tables["queries"].items()}
         shared = np.isin(queries["digest"], theirs["digest"])
         queries["marked"][np.isin(queries["cluster"], queries["cluster"][shared])] = True
 

@@ -12,10 +12,9 @@ from pathlib import Path
 
 from depthguard.atomic import replacing
 from depthguard.errors import DepthguardError
-from depthguard.serving.settings import Settings
 
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT)  # which must not keep the service from starting
-_JOURNAL_SECONDS = 600  # by then, every service has saved what it read there
+_JOURNAL_SECONDS = 600  # by then, whoever wrote an entry has saved it in the history itself
 
 
 class HistoryFile:
@@ -26,6 +25,7 @@ class HistoryFile:
         self.path = path.resolve()
         self._journal = self.path.with_name(f".{self.path.name}.marks")
         self._known: set[Path] = set()
+        self._version = self._current_version()
 
         try:
             for folder in (self.path.parent, self._journal):
@@ -35,12 +35,6 @@ class HistoryFile:
                 raise DepthguardError(
                     f"cannot keep the history in {path} ({error.strerror}): give a file that you can write"
                 ) from error
-
-    @classmethod
-    def of(cls, settings: Settings) -> "HistoryFile | None":
-        """The file that was named, or else one in the log's folder."""
-        path = settings.history or (settings.log and settings.log / "history.safetensors")
-        return None if path is None else cls(path)
 
     def add_marks(self, content: bytes) -> None:
         entry = self._journal / f"{secrets.token_hex(8)}.safetensors"
@@ -54,14 +48,27 @@ class HistoryFile:
         unread = entries - self._known
         self._known = entries
 
+        # While this service was idle, another may have moved entries from the journal into the history.
+        if (version := self._current_version()) != self._version:
+            self._version = version
+            unread |= {self.path} if version else set()
+
         return unread
 
     def save(self, content: bytes) -> None:
         """``content`` holds all the marks that were read."""
         with replacing(self.path) as file:
             file.write(content)
+        self._version = self._current_version()
 
         for entry in list(self._known):
             with suppress(OSError):
                 if entry.stat().st_mtime < time.time() - _JOURNAL_SECONDS:
                     entry.unlink()
+
+    def _current_version(self) -> tuple[int, int] | None:
+        with suppress(OSError):
+            status = self.path.stat()
+            return status.st_ino, status.st_mtime_ns
+
+        return None

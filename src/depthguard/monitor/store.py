@@ -1,56 +1,28 @@
-"""Where the service's history lives: in memory, and from time to time in a file."""
+"""Where the history of a running service or application lives: in memory, and from time to time in a file."""
 
 import logging
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from depthguard.data.batch import Batch, Input
 from depthguard.errors import DepthguardError, first_line
 from depthguard.monitor.basis import Basis
 from depthguard.monitor.history import History
+from depthguard.monitor.journal import HistoryFile
 from depthguard.monitor.marks import LINKS, Marks
 from depthguard.monitor.settings import MonitorSettings
 from depthguard.monitor.signatures import Signatures, Signer
-from depthguard.serving.monitoring.history_file import HistoryFile
-from depthguard.serving.settings import Settings
 
 _SAVE_SECONDS = 300
 _CLOSING_SECONDS = 15
 
 _log = logging.getLogger("depthguard")
-
-
-@dataclass(frozen=True)
-class QueryBatch:
-    """An entry for each image."""
-
-    counts: Sequence[int]  # of readings
-    p_values: np.ndarray
-    clients: Sequence[str | None]
-    tenants: Sequence[str | None]
-
-
-class Store(Protocol):
-    """Any call may block or raise."""
-
-    patience: float  # the seconds that an answer may wait for its marks
-
-    def open(self, basis: Basis) -> object:
-        """Call this for the first guard, and again for each one after it."""
-
-    def observe(self, readings: Tensor, queries: QueryBatch) -> Marks: ...
-
-    def counts(self) -> dict[str, int]: ...
-
-    def close(self) -> None: ...
 
 
 class LocalStore:
@@ -61,8 +33,9 @@ class LocalStore:
 
     _history: History
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, limits: MonitorSettings, path: Path | None) -> None:
+        self._limits = limits
+        self._path = path
 
         self._is_open = False
         self._file: HistoryFile | None = None
@@ -90,14 +63,14 @@ class LocalStore:
                     self._history.save(Path(folder, "history"))
                     self._history = History.load(Path(folder, "history"), basis, limits)
 
-    def observe(self, readings: Tensor, queries: QueryBatch) -> Marks:
-        return self.observe_signed(self._history.signer.sign(readings), queries)
+    def observe(self, batch: Batch, p_values: np.ndarray) -> Marks:
+        return self.observe_signed(self._history.signer.sign(batch.pixels), batch.inputs, p_values)
 
-    def observe_signed(self, signatures: Signatures, queries: QueryBatch) -> Marks:
+    def observe_signed(self, signatures: Signatures, inputs: Sequence[Input], p_values: np.ndarray) -> Marks:
         with self._using:
             self._read_journal()
             self._is_saved = False
-            marks = _observe(self._history, signatures, queries)
+            marks = self._history.observe_inputs(signatures, inputs, p_values)
             self._write_journal(marks)
 
             return marks
@@ -129,8 +102,8 @@ class LocalStore:
             self._saver.join(_CLOSING_SECONDS)
 
     def _start(self, basis: Basis) -> None:
-        limits = self._settings.history_limits
-        file = HistoryFile.of(self._settings)
+        limits = self._limits
+        file = None if self._path is None else HistoryFile(self._path)
 
         self._history = History(basis, limits)
         if file is not None and file.path.exists():
@@ -176,13 +149,7 @@ class LocalStore:
         self.save()
 
 
-def _observe(history: History, signatures: Signatures, queries: QueryBatch) -> Marks:
-    return history.observe(
-        signatures, queries.p_values, queries.clients, tenants=queries.tenants, counts=queries.counts
-    )
-
-
 def _warm_up(spare: History) -> None:
     """The first search compiles kernels."""
     images = torch.linspace(0, 1, 3 * 32 * 32).reshape(3, 1, 32, 32)
-    _observe(spare, spare.signer.sign(images), QueryBatch([3], np.ones(1), ["client"], [None]))
+    spare.observe_inputs(spare.signer.sign(images), [Input(3, client="client")], np.ones(1))

@@ -7,10 +7,11 @@ import tempfile
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from io import BytesIO
+from numbers import Integral
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,8 @@ from PIL import Image
 from depthguard.atomic import private
 from depthguard.data import log_files
 from depthguard.errors import DepthguardError, first_line
-from depthguard.guard.rows import Cells
+from depthguard.pipeline.kept_files import PARTS, Kept, KeptFiles, on_disk
+from depthguard.pipeline.rows import Cells
 
 _MOST_LINES = 50_000  # that wait for the disk
 _MOST_IMAGE_BYTES = 2**27  # likewise
@@ -28,29 +30,30 @@ _CLOSING_SECONDS = 10
 _COMPLAINT_SECONDS = 60
 _SETTLED_SECONDS = 2  # a file that is older than this is not in the middle of a write
 
-_PARTS = 10  # a limit is enforced each time that this fraction of it has been written
 _LARGEST_SEGMENT = 2**26
 _LINES_IN_A_WRITE = 64
-_BLOCK = 4096  # what even the smallest file takes
 _LONGEST_LINE = 2**16
 
 _log = logging.getLogger("depthguard")
 
 
 class VerdictLog:
-    """Several processes may share a folder. The limits are in bytes, and the oldest files go first."""
+    """Several processes may share a folder. The oldest files go first."""
 
-    def __init__(self, folder: Path, line_limit: int, image_limit: int) -> None:
+    def __init__(self, folder: Path, log_mb: int, log_images_mb: int) -> None:
+        for name, value in (("log_mb", log_mb), ("log_images_mb", log_images_mb)):
+            if not isinstance(value, Integral) or value < 1:
+                raise DepthguardError(f"{name}={value!r}: give a whole number from 1 up")
+
         self.dropped: Counter[str] = Counter(lines=0, images=0)
 
         self._folder = folder
-        self._line_limit = line_limit
-        self._image_limit = image_limit
+        self._line_limit = log_mb * 2**20
+        self._kept = KeptFiles(folder, log_images_mb * 2**20)
 
         self._lines: deque[Cells] = deque()
-        self._images: deque[tuple[str, np.ndarray, bool]] = deque()
-        self._uploads: deque[tuple[Path, bytes]] = deque()
-        self._signals: deque[tuple[str, Cells]] = deque(maxlen=_MOST_LINES)
+        # With the bytes that each holds meanwhile, and a function that gives its path and content.
+        self._files: deque[tuple[Kept, int, Callable[[], tuple[Path, bytes]]]] = deque()
         self._flushing = threading.Lock()
         self._wake = threading.Event()
         self._is_closing = False
@@ -58,12 +61,11 @@ class VerdictLog:
 
         self._segment: Path | None = None
         self._segment_bytes = 0
-        self._image_bytes = image_limit  # written since the last trim; the first image causes one
         self._complained_at = -np.inf
 
     def open(self) -> None:
         try:
-            self._make_folders()
+            self._kept.make_folders()
             tempfile.TemporaryFile(dir=self._folder).close()
         except OSError as error:
             if not self._folder.is_dir() or isinstance(error, PermissionError):
@@ -93,57 +95,55 @@ class VerdictLog:
         self._lines.append(line)
         self._notify()
 
-    def add_image(self, digest: str, image: np.ndarray, *, may_be_png: bool) -> None:
+    def add_image(self, kept: Kept, image: np.ndarray, *, may_be_png: bool) -> None:
         """``image`` is float C×H×W."""
-        if len(self._images) * image.nbytes >= _MOST_IMAGE_BYTES:
-            self.dropped["images"] += 1
-            return
 
-        self._images.append((digest, image, may_be_png))
-        self._notify()
+        def file() -> tuple[Path, bytes]:
+            suffix, content = _encoded(image, may_be_png)
+            return log_files.image_path(self._folder, kept.digest, suffix), content
 
-    def add_upload(self, digest: str, content: bytes, name: str) -> None:
-        """A file that would push out more than a tenth of the others is not kept."""
-        waiting = sum(len(content) for _, content in self._uploads.copy())
-        if waiting >= _MOST_IMAGE_BYTES or len(content) > self._image_limit // _PARTS:
-            self.dropped["images"] += 1
-            return
+        self._add_file(kept, image.nbytes, file)
 
-        self._uploads.append((log_files.upload_path(self._folder, digest, name), content))
-        self._notify()
+    def add_upload(self, kept: Kept, content: bytes, name: str) -> None:
+        path = log_files.upload_path(self._folder, kept.digest, name)
+        self._add_file(kept, len(content), lambda: (path, content), most_waiting=_MOST_IMAGE_BYTES // 2)
 
-    def add_signals(self, digest: str, record: Cells) -> None:
-        self._signals.append((digest, record))
-        self._notify()
+    def add_signals(self, kept: Kept, record: Cells) -> None:
+        content = json.dumps(record).encode()
+        path = log_files.image_path(self._folder, kept.digest, ".json")
+        self._add_file(kept, len(content), lambda: (path, content))
 
     def flush(self) -> None:
         with self._flushing:
             self._write_lines()
-            for _ in range(len(self._images)):
-                digest, image, may_be_png = self._images.popleft()
+
+            for _ in range(len(self._files)):
+                kept, _, file = self._files.popleft()
                 with self._surviving("images", 1):
-                    suffix, content = _encoded(image, may_be_png)
-                    self._keep(log_files.image_path(self._folder, digest, suffix), content)
+                    path, content = file()
+                    if self._kept.has_room(kept, len(content)):
+                        self._kept.keep(kept, path, content)
+                    else:
+                        self.dropped["images"] += 1
                 self._write_lines()
 
-            for _ in range(len(self._uploads)):
-                with self._surviving("images", 1):
-                    self._keep(*self._uploads.popleft())
-                self._write_lines()
+    def _add_file(
+        self, kept: Kept, size: int, file: Callable[[], tuple[Path, bytes]], most_waiting: int | None = None
+    ) -> None:
+        """Originals may fill only a part of the queue, which leaves room for what the model saw."""
+        if sum(waiting for _, waiting, _ in self._files.copy()) >= (most_waiting or _MOST_IMAGE_BYTES):
+            self.dropped["images"] += 1
+            return
 
-            for _ in range(len(self._signals)):
-                digest, record = self._signals.popleft()
-                with self._surviving("images", 0):
-                    self._keep(
-                        log_files.image_path(self._folder, digest, ".json"), json.dumps(record).encode()
-                    )
+        self._files.append((kept, size, file))
+        self._notify()
 
     def _notify(self) -> None:
         if not self._wake.is_set():
             self._wake.set()
 
     def _work(self) -> None:
-        while self._lines or self._images or self._uploads or self._signals or not self._is_closing:
+        while self._lines or self._files or not self._is_closing:
             self._wake.wait()
             time.sleep(_LINGER_SECONDS)
             if not self._is_closing:
@@ -160,7 +160,7 @@ class VerdictLog:
                 self._append("".join(json.dumps(line) + "\n" for line in lines).encode())
 
     def _append(self, text: bytes) -> None:
-        segment_limit = min(self._line_limit // _PARTS, _LARGEST_SEGMENT)
+        segment_limit = min(self._line_limit // PARTS, _LARGEST_SEGMENT)
         if self._segment is None or self._segment_bytes + len(text) > segment_limit:
             _trim(log_files.segments(self._folder), self._line_limit - segment_limit)
 
@@ -169,7 +169,7 @@ class VerdictLog:
             self._segment_bytes = 0
 
         # Opened each time, since an operator may move or remove the file.
-        self._make_folders()
+        self._kept.make_folders()
         with open(self._segment, "ab", buffering=0, opener=private) as file:
             end = file.tell()
             try:
@@ -180,34 +180,6 @@ class VerdictLog:
                 raise
 
         self._segment_bytes += len(text)
-
-    def _keep(self, path: Path, content: bytes) -> None:
-        size = _on_disk(len(content))
-        if size > self._image_limit:
-            raise OSError("an image is larger than the limit for all")
-
-        self._make_folders()
-        room = max(self._image_limit // _PARTS, size)
-        if self._image_bytes + size > room:
-            _trim(log_files.kept_files(self._folder), self._image_limit - room)
-            self._image_bytes = 0
-
-        draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}.part")
-        try:
-            with open(draft, "xb", opener=private) as file:
-                file.write(content)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-
-        self._image_bytes += size
-
-    def _make_folders(self) -> None:
-        """Private, since they hold users' images and the guard's scores."""
-        for kept in (self._folder / log_files.IMAGES, self._folder / log_files.UPLOADS):
-            if not kept.is_dir():
-                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                kept.mkdir(mode=0o700, exist_ok=True)
 
     @contextmanager
     def _surviving(self, kind: str, count: int) -> Iterator[None]:
@@ -244,17 +216,13 @@ def _trim(paths: Iterable[Path], limit: int) -> None:
     for path in paths:
         with suppress(FileNotFoundError):
             facts = path.stat()
-            files.append((facts.st_mtime_ns, _on_disk(facts.st_size), path))
+            files.append((facts.st_mtime_ns, on_disk(facts.st_size), path))
 
     total = 0
     for _, size, path in sorted(files, reverse=True):
         total += size
         if total > limit:
             path.unlink(missing_ok=True)
-
-
-def _on_disk(size: int) -> int:
-    return -(-size // _BLOCK) * _BLOCK
 
 
 def _cut_torn_line(path: Path) -> None:

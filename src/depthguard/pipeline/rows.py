@@ -8,7 +8,9 @@ from typing import Any, Self, get_args, get_type_hints
 
 import numpy as np
 
+from depthguard.data.batch import Input
 from depthguard.guard.verdicts import Verdicts
+from depthguard.monitor.marks import Marks
 
 Cells = dict[str, Any]  # JSON values, by column
 
@@ -30,6 +32,10 @@ class Row:
     p_value: float | None = None
     flagged: bool | None = None
     signals: dict[str, float] = field(default_factory=dict)
+    disputed: bool | None = None
+    dispute_p_value: float | None = None
+    second_label: int | None = None
+    second_class_name: str | None = None
 
     # The monitor's
     monitored: bool | None = None
@@ -49,19 +55,21 @@ class Row:
     sha256: str | None = None
     fpr: float | None = None
     guard: str | None = None
+    sampled: bool | None = None  # it passed, and was drawn to be kept for review
 
     @classmethod
-    def of(cls, verdicts: Verdicts, image: int, /, **more: Any) -> Self:
-        return cls(
-            label=int(verdicts.label[image]),
-            class_name=None if verdicts.class_name is None else verdicts.class_name[image],
-            confidence=None if verdicts.confidence is None else _shortest(verdicts.confidence[image]),
-            score=_shortest(verdicts.score[image]),
-            p_value=float(verdicts.p_value[image]),
-            flagged=bool(verdicts.flagged[image]),
-            signals={name: _shortest(values[image]) for name, values in verdicts.signals.items()},
-            **more,
-        )
+    def of(cls, one: Input, verdicts: Verdicts, marks: Marks | None, image: int, fpr: float) -> Self:
+        """``image`` is the input's place among the verdicts and the marks."""
+        cells: Cells = {
+            column: _plain(values[image])
+            for column, values in vars(verdicts).items()
+            if column in _KINDS and values is not None
+        }
+        cells |= {column: value for column, value in vars(one).items() if column in _KINDS}
+        cells |= {"probing": False} if marks is None else marks.cells(image)
+
+        signals = {name: _plain(values[image]) for name, values in verdicts.signals.items()}
+        return cls(one.name, signals=signals, monitored=marks is not None, fpr=fpr, **cells)
 
     @classmethod
     def parse(cls, cells: Mapping[str, Any]) -> Self:
@@ -122,6 +130,9 @@ def _parsed(value: Any, kind: type) -> Any:
     return str(value).lower() == "true"
 
 
-def _shortest(value: np.floating) -> float:
-    """The shortest decimal that reads back as the same 32-bit number."""
-    return float(str(np.float32(value)))
+def _plain(value: Any) -> Any:
+    """A JSON value. A 32-bit number becomes the shortest decimal that reads back as the same."""
+    if isinstance(value, np.float32):
+        return float(str(value))
+
+    return value.item() if isinstance(value, np.generic) else value

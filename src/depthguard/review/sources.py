@@ -11,8 +11,8 @@ from typing import Any
 
 from depthguard.data import log_files
 from depthguard.errors import DepthguardError, first_line, import_extra
-from depthguard.guard.rows import Cells, Row
 from depthguard.monitor.marks import LINKS
+from depthguard.pipeline.rows import Cells, Row
 
 _SCAN_COLUMNS = {"input", "label", "p_value", "flagged"}
 _DIGEST = re.compile(r"[0-9a-f]{64}")

@@ -1,62 +1,58 @@
-"""Which version of its file each row of a scan is about, so that ``--resume`` can tell what has changed.
+"""What shows that a scan's rows are still true, so that ``--resume`` need not score them again.
 
-A hidden file beside the output holds one stamp for each row: a hash of the file's version and of the score.
-A stamp that is lost, cut short or from another scan matches nothing, and its row is then scored again.
+A hidden file beside the output starts with a checksum of the guard and its rate. Then it holds one for each
+row: of the input's content, its client and its verdict.
 """
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from depthguard.api.guard import Guard, fitted
 from depthguard.atomic import private
 from depthguard.numerics.noise import derive_key
+from depthguard.pipeline.rows import Row
 
-_STAMP_BYTES = 8
-
-
-def version_of(path: Path) -> int:
-    """Changes when a file is written or replaced, even if its size and modification time are kept."""
-    if path.name in ("train", "test") and not os.path.lexists(path):  # as in cifar-10-binary.tar.gz/test
-        path = path.parent
-
-    try:
-        if not path.is_dir():
-            return _file_version(path)
-        return derive_key(*sorted(_file_version(file) for file in path.iterdir() if _is_data(file)))
-    except OSError:
-        return 0
+_BYTES = 8
 
 
-def stamp(version: int, score: float | None) -> bytes:
-    return derive_key(version, score).to_bytes(_STAMP_BYTES)
+def guard_checksum(guard: Guard) -> bytes:
+    """The depth and the resize may be given when a guard is loaded."""
+    preprocessing = fitted(guard).classifier.preprocessing
+
+    return _checksum(guard.describe()["checksum"], preprocessing.bits, str(preprocessing.resize))
 
 
-def read_stamps(out: Path) -> Iterator[bytes]:
-    path = beside(out, "stamps")
+def row_checksum(row: Row) -> bytes:
+    return _checksum(row.sha256, row.client, row.label, row.score, row.p_value, row.flagged, row.disputed)
+
+
+def read_checksums(out: Path) -> Iterator[bytes]:
+    path = beside(out, "checksums")
     if path is None:
         return
 
     with suppress(OSError), path.open("rb") as file:
-        yield from iter(lambda: file.read(_STAMP_BYTES), b"")
+        yield from iter(lambda: file.read(_BYTES), b"")
 
 
 @contextmanager
-def writing_stamps(out: Path | None, n_earlier: int) -> Iterator[Callable[[bytes], None]]:
-    """Gives a function that adds a stamp. A scan goes on if they cannot be written."""
-    path = beside(out, "stamps")
+def writing_checksums(out: Path | None, guard: Guard, n_earlier: int) -> Iterator[Callable[[Row], None]]:
+    """Gives a function that adds a row's. A scan goes on if they cannot be written."""
+    path = beside(out, "checksums")
     file = None
 
-    def write(row_stamp: bytes) -> None:
+    def write(row: Row) -> None:
         if file is not None:
             with suppress(OSError):
-                file.write(row_stamp)
+                file.write(row_checksum(row))
 
     with ExitStack() as stack:
         if path is not None:
             with suppress(OSError):
                 file = stack.enter_context(open(path, "ab", buffering=0, opener=private))
-                file.truncate(n_earlier * _STAMP_BYTES)
+                file.truncate((1 + n_earlier) * _BYTES if n_earlier else 0)
+                file.write(b"" if n_earlier else guard_checksum(guard))
 
         yield write
 
@@ -70,11 +66,5 @@ def beside(out: Path | None, kind: str) -> Path | None:
     return real.with_name(f".{real.name}.{kind}")
 
 
-def _is_data(path: Path) -> bool:
-    """Whether a file may be a part of a published data set, and not such as the scan's own output."""
-    return path.suffix.lower() in (".bin", ".mat") or "-ubyte" in path.name.lower()
-
-
-def _file_version(path: Path) -> int:
-    status = path.stat()
-    return derive_key(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+def _checksum(*values: object) -> bytes:
+    return derive_key(*values).to_bytes(_BYTES)

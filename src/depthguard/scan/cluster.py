@@ -7,8 +7,8 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
+from depthguard.api.guard import Guard
 from depthguard.errors import DepthguardError, first_line, import_extra
-from depthguard.guard.guard import Guard
 from depthguard.monitor.signatures import Signer
 from depthguard.scan.listing import Item
 from depthguard.scan.ray_connection import connected

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 from depthguard.atomic import private, replacing
 from depthguard.errors import DepthguardError, import_extra
-from depthguard.guard.rows import Cells, kind_of
+from depthguard.pipeline.rows import Cells, kind_of
 
 FIRST_COLUMNS = ["input", "label", "score", "p_value", "flagged", "error"]
 

@@ -1,7 +1,9 @@
 """The paths of a scan as items, one for each row that it will write."""
 
+import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,25 +12,16 @@ import numpy as np
 
 from depthguard.data import archives, parquet
 from depthguard.data.arrays import check_layout
-from depthguard.data.files import Encoded
+from depthguard.data.batch import Input
+from depthguard.data.files import MAX_BYTES, Encoded
 from depthguard.data.finding import iter_files, open_stack
 from depthguard.data.folders import Strays
 from depthguard.errors import DepthguardError
 from depthguard.models.preprocessing import Preprocessing
 from depthguard.scan.clients import is_table, read_clients
-from depthguard.scan.stamps import version_of
 
-
-@dataclass(frozen=True)
-class Item:
-    """One input, which can be sent to another process: a file, a row of one, or why neither was had."""
-
-    name: str
-    path: Path  # absolute
-    pixels: np.ndarray | Encoded | None = None
-    error: str | None = None
-    version: int = 0  # of the file, before it was read
-    client: str | None = None
+# One input, which can be sent to another process: an absolute path, a file's bytes or a row of an array.
+Item = tuple[Path | Encoded | np.ndarray | None, Input]
 
 
 @dataclass(frozen=True)
@@ -86,7 +79,7 @@ def _list_path(path: Path, preprocessing: Preprocessing, strays: Strays) -> _Lis
     listing = _list_rows(path, preprocessing)
     if listing is None and archives.is_archive(path):
         count = sum(1 for _ in archives.iter_images(path, strays))
-        listing = _Listing(count, partial(_archive_items, path, version_of(path)))
+        listing = _Listing(count, partial(_archive_items, path))
     if listing is None:
         count = sum(1 for _ in iter_files(path, strays))
         listing = _Listing(count, partial(_file_items, path))
@@ -100,10 +93,9 @@ def _list_path(path: Path, preprocessing: Preprocessing, strays: Strays) -> _Lis
 
 def _list_rows(path: Path, preprocessing: Preprocessing) -> _Listing | None:
     """A file that holds many images. None for any other path."""
-    version = version_of(path)
     if parquet.is_parquet(path):
         count = parquet.count_rows(path)
-        return _Listing(count, partial(_row_items, path, partial(_parquet_images, path), count, version))
+        return _Listing(count, partial(_row_items, path, partial(_parquet_images, path), count))
 
     stack = open_stack(path)
     if stack is None:
@@ -114,13 +106,13 @@ def _list_rows(path: Path, preprocessing: Preprocessing) -> _Listing | None:
     except DepthguardError as error:
         raise DepthguardError(f"{path}: {error}") from error
 
-    return _Listing(len(stack), partial(_row_items, path, stack.rows, len(stack), version))
+    return _Listing(len(stack), partial(_row_items, path, stack.rows, len(stack)))
 
 
 def _with_clients(listing: _Listing, table: Path, column: str) -> Iterator[Item]:
     clients = read_clients(table, column)
-    for item in listing.items():
-        yield item if item.error is not None else replace(item, client=next(clients))
+    for image, one in listing.items():
+        yield image, one if one.error is not None else replace(one, client=next(clients))
 
 
 def _parquet_images(path: Path) -> Iterator[Encoded | Path]:
@@ -129,36 +121,45 @@ def _parquet_images(path: Path) -> Iterator[Encoded | Path]:
 
 def _file_items(path: Path) -> Iterator[Item]:
     for file in iter_files(path, Strays()):
-        yield Item(_printable(file), file.absolute(), version=version_of(file))
+        yield _item(file, file)
 
 
-def _archive_items(path: Path, version: int) -> Iterator[Item]:
+def _archive_items(path: Path) -> Iterator[Item]:
     for image in archives.iter_images(path, Strays()):
-        yield Item(_printable(image.name), path.absolute(), image, version=version)
+        yield _item(image.name, image)
 
 
 def _row_items(
-    path: Path, rows: Callable[[], Iterator[np.ndarray | Encoded | Path]], count: int, version: int
+    path: Path, rows: Callable[[], Iterator[np.ndarray | Encoded | Path]], count: int
 ) -> Iterator[Item]:
     """If the file breaks midway, each row that is left gets the error."""
-    name = _printable(path)
-    absolute = path.absolute()
-
     n_read = 0
     try:
         for image in rows():
-            if isinstance(image, Path):
-                yield Item(f"{name}[{n_read}]", image.absolute(), version=version_of(image))
-            else:
-                yield Item(f"{name}[{n_read}]", absolute, image, version=version)
+            yield _item(f"{path}[{n_read}]", image)
             n_read += 1
     except DepthguardError as error:
         for row in range(n_read, count):
-            yield Item(f"{name}[{row}]", absolute, error=_printable(error))
+            yield from _failed_item(f"{path}[{row}]", error)
 
 
-def _failed_item(path: Path, error: DepthguardError) -> Iterator[Item]:
-    yield Item(_printable(path), path.absolute(), error=_printable(error))
+def _failed_item(name: object, error: DepthguardError) -> Iterator[Item]:
+    yield None, Input(0, _printable(name), _printable(error))
+
+
+def _item(name: object, image: Path | Encoded | np.ndarray) -> Item:
+    """A file that cannot be hashed cannot be decoded either, and gets its error then."""
+    digest = hashlib.sha256()
+    if isinstance(image, Path):
+        image = image.absolute()
+        with suppress(OSError, ValueError):
+            if image.is_file() and image.stat().st_size <= MAX_BYTES:
+                with image.open("rb") as file:
+                    digest = hashlib.file_digest(file, "sha256")
+    else:
+        digest.update(image.content if isinstance(image, Encoded) else image.tobytes())
+
+    return image, Input(name=_printable(name), sha256=digest.hexdigest())
 
 
 def _printable(value: object) -> str:

@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 
-from depthguard.guard.guard import Guard
+from depthguard.api.guard import Guard, fitted
 from depthguard.monitor.basis import Basis
 from depthguard.monitor.history import History
 from depthguard.monitor.settings import MonitorSettings
@@ -18,7 +18,7 @@ _NOW = 0.0  # stored traffic has no times, so nothing expires, and a scan repeat
 
 
 def new_history(guard: Guard) -> History:
-    return History(Basis.of(guard), MonitorSettings())
+    return History(Basis.of(fitted(guard)), MonitorSettings())
 
 
 def mark_rows(history: History, rows: Iterable[Scanned]) -> Iterator[Scanned]:

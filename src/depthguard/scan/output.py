@@ -11,12 +11,12 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from depthguard.api.guard import Guard
 from depthguard.errors import DepthguardError, first_line, warn
-from depthguard.guard.guard import Guard
-from depthguard.guard.rows import SIGNAL
+from depthguard.pipeline.rows import SIGNAL
+from depthguard.scan.checksums import beside
 from depthguard.scan.formats import FIRST_COLUMNS, output_format
 from depthguard.scan.scoring import Scanned, signal_names
-from depthguard.scan.stamps import beside
 
 MARK_COLUMNS = ("probing", "marked_by", "cluster")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -43,6 +43,11 @@ class Layout:
         if self.client_column is not None:
             columns.append("client")
 
+        # Last, so that no column of an earlier release moves.
+        columns += ["disputed", "second_label"]
+        if self.names:
+            columns.append("second_class_name")
+
         return columns
 
 
@@ -60,7 +65,7 @@ def choose_layout(
     if names and not has_names:
         raise DepthguardError("--names needs class names, and this guard has none: give them with --classes")
     if names is None:
-        # Programs read CSV by position, so there the six columns stand alone.
+        # Programs read CSV by position, so there no column comes unasked between the others.
         may_add_columns = sys.stdout.isatty() if out is None else out.suffix.lower() != ".csv"
         names = has_names and may_add_columns
 

@@ -5,17 +5,18 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 
-from depthguard.guard.guard import Guard, fitted
+from depthguard.api.guard import Guard, fitted
 from depthguard.monitor.history import History
 from depthguard.progress import track
+from depthguard.scan.checksums import writing_checksums
 from depthguard.scan.listing import Inputs, Item, list_inputs
 from depthguard.scan.monitoring import mark_rows, new_history
 from depthguard.scan.output import Layout, locked, write_rows
 from depthguard.scan.resume import Done, Tally, replay, skip_done
 from depthguard.scan.scoring import Scanned, scan_items
-from depthguard.scan.stamps import stamp, writing_stamps
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,20 @@ class Scan:
             rows = track(rows, "Scanning", len(self.inputs) - self.done.tally.rows)
 
         tally = replace(self.done.tally)
-        with closing(_stamped(rows, self.out, self.done.tally.rows)) as stamped:
-            write_rows(map(tally.add, stamped), self.out, self.layout, self.done.keep)
+        with closing(self._with_checksums(rows)) as summed:
+            write_rows(map(tally.add, summed), self.out, self.layout, self.done.keep)
 
         return tally
+
+    def _with_checksums(self, rows: Iterable[Scanned]) -> Generator[Scanned, None, None]:
+        """The earlier ones stay as they are until a row is ready, as the output does."""
+        remaining = iter(rows)
+        first = list(islice(remaining, 1))
+
+        with writing_checksums(self.out, self.guard, self.done.tally.rows) as write:
+            for row in chain(first, remaining):
+                write(row)
+                yield row
 
     def _score(self, workers: RayWorkers | None) -> Iterator[Scanned]:
         explain = bool(self.layout.signals)
@@ -87,13 +98,6 @@ def prepare_scan(
     with locked(out):
         done = skip_done(out, layout, guard, remaining) if resume and out is not None else Done()
         if history is not None and out is not None and done.tally.rows:
-            replay(out, layout, guard, inputs, history)
+            replay(out, layout, guard, inputs, history, done.tally.rows)
 
         yield Scan(guard, inputs, out, layout, done, remaining, history)
-
-
-def _stamped(rows: Iterable[Scanned], out: Path | None, n_earlier: int) -> Generator[Scanned, None, None]:
-    with writing_stamps(out, n_earlier) as write:
-        for row in rows:
-            write(stamp(row.version, row.score))
-            yield row

@@ -16,10 +16,13 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from depthguard import __version__
+from depthguard.api.guard import Guard, fitted
+from depthguard.data.batch import Batch
 from depthguard.errors import DepthguardError, first_line
-from depthguard.guard.guard import Guard
-from depthguard.guard.rows import Cells, Row
-from depthguard.guard.verdicts import merge_readings
+from depthguard.monitor.store import LocalStore
+from depthguard.pipeline.log import VerdictLog
+from depthguard.pipeline.recorder import Recorder
+from depthguard.pipeline.rows import SIGNAL, Cells, Row
 from depthguard.serving import forms, protocol
 from depthguard.serving.admission import Capacity, Share, check_token
 from depthguard.serving.batching import CheckFailed
@@ -28,12 +31,8 @@ from depthguard.serving.checker import Checker
 from depthguard.serving.decoding import decode_form, decode_tensor
 from depthguard.serving.explainer import Explainer
 from depthguard.serving.metrics import CountRequests, Metrics
-from depthguard.serving.monitoring.queue import MonitorQueue
-from depthguard.serving.monitoring.store import LocalStore, Store
-from depthguard.serving.recorder import Checked, Recorder
+from depthguard.serving.monitoring import MonitorQueue, Store
 from depthguard.serving.settings import Settings
-from depthguard.serving.submissions import Submission
-from depthguard.serving.verdict_log import VerdictLog
 
 _HIDING_BLOCK = 100  # verdicts that the metrics take at a time, when answers leave part of them out
 _SCRAPE_SECONDS = 0.02
@@ -77,20 +76,21 @@ class _Service:
 
     def __init__(self, guard: Guard, settings: Settings, store: Store | None) -> None:
         self._settings = settings
-        self._offered = _offered_outputs(settings)
 
         self._capacity = Capacity(settings)
         self._scraping = asyncio.Lock()
 
         self._recorder = None
         if settings.log is not None:
-            log = VerdictLog(settings.log, settings.log_mb * 2**20, settings.log_images_mb * 2**20)
-            self._recorder = Recorder(log, has_monitor=settings.monitor)
-            self._explainer = Explainer(self._recorder)
+            log = VerdictLog(settings.log, settings.log_mb, settings.log_images_mb)
+            self._recorder = Recorder(log, has_monitor=settings.monitor, originals=settings.log_originals)
+        self._explainer = Explainer()
 
         self._monitor = None
         if settings.monitor:
-            self._monitor = MonitorQueue(store or LocalStore(settings), settings)
+            self._monitor = MonitorQueue(
+                store or LocalStore(settings.history_limits, settings.history_path), settings.max_queue
+            )
 
         self.counts = Metrics(
             checker=lambda: self.checker,
@@ -107,7 +107,7 @@ class _Service:
             self._recorder.log.open()
             self._recorder.log.start_flushing()
         if self._monitor is not None:
-            self._monitor.adopt(self.checker.guard)
+            self._monitor.adopt(fitted(self.checker.guard))
 
     def reload(self, load_guard: Callable[[], Guard]) -> Checker | None:
         """Call this off the event loop. A request keeps the guard that it began with."""
@@ -115,7 +115,7 @@ class _Service:
             checker = self._checker_of(load_guard())
             checker.warm_up()
             if self._monitor is not None:
-                self._monitor.adopt(checker.guard)
+                self._monitor.adopt(fitted(checker.guard))
         except (Exception, SystemExit) as error:  # the model may be any code of the user's
             _log.error("cannot reload the guard, so the old one goes on serving: %s", first_line(error))
             self.counts.reload_failed.set(1)
@@ -127,6 +127,9 @@ class _Service:
         return checker
 
     async def is_ready(self) -> bool:
+        if self.checker.workers.are_broken:
+            self.checker.health.saw_outage()
+
         return await self.checker.health.is_ready()
 
     @asynccontextmanager
@@ -134,7 +137,7 @@ class _Service:
         yield
         self.checker.workers.close()
         if self._monitor is not None:
-            await self._monitor.close()
+            await asyncio.to_thread(self._monitor.close)
         if self._recorder is not None:
             await self._explainer.finish()
             await asyncio.to_thread(self._recorder.log.close)
@@ -163,7 +166,9 @@ class _Service:
 
         name = self._model_name(request)
         shape = self.checker.preprocessing.shape
-        return JSONResponse(protocol.model_metadata(name, shape, self._offered, self.checker.facts))
+        return JSONResponse(
+            protocol.model_metadata(name, shape, self._offered(self.checker), self.checker.facts)
+        )
 
     async def model_config(self, request: Request) -> Response:
         check_token(request, self._settings)
@@ -171,7 +176,9 @@ class _Service:
         name = self._model_name(request)
         shape = self.checker.preprocessing.shape
         most = self._settings.request_images
-        return JSONResponse(protocol.model_config(name, shape, self._offered, self.checker.facts, most))
+        return JSONResponse(
+            protocol.model_config(name, shape, self._offered(self.checker), self.checker.facts, most)
+        )
 
     async def metrics(self, request: Request) -> Response:
         check_token(request, self._settings)
@@ -191,15 +198,15 @@ class _Service:
 
         checker = self.checker
         query = read_query(request, checker, self._settings)
-        offered = self._offered + checker.signals if query.explain else self._offered
+        offered = self._offered(checker) + (checker.signals if query.explain else ())
 
         with self._capacity.place() as share:
             body = await self._capacity.read_body(request, share)
             inference = await decode_tensor(body, json_length, offered, checker.workers)
-            checked = await self._check(request, checker, inference.submission, share, query)
+            rows = await self._check(request, checker, inference.batch, share, query, inference.id)
 
-        content, headers = protocol.encode(name, inference, self._answer(checked, query))
-        return Response(content, headers=headers | self._record(request, checker, checked, inference.id))
+        content, headers = protocol.encode(name, inference, rows)
+        return Response(content, headers=headers | self._id_header(rows))
 
     async def check(self, request: Request) -> Response:
         check_token(request, self._settings)
@@ -210,15 +217,16 @@ class _Service:
         with self._capacity.place() as share:
             body = await self._capacity.read_body(request, share)
             boundary = forms.boundary_of(request.headers.get("content-type", ""))
-            submission = await decode_form(body, boundary, checker.workers)
-            checked = await self._check(request, checker, submission, share, query)
+            batch = await decode_form(body, boundary, checker.workers)
+            rows = await self._check(request, checker, batch, share, query)
 
-        results = [self._result(row, query) for row in self._answer(checked, query)]
-        return JSONResponse({"results": results}, headers=self._record(request, checker, checked))
+        results = [self._result(row, query) for row in rows]
+        return JSONResponse({"results": results}, headers=self._id_header(rows))
 
     def _checker_of(self, guard: Guard) -> Checker:
-        released = None if self._monitor is None else self._monitor.released
-        return Checker(guard, self._settings, self.counts.batches.observe, released)
+        monitor = self._monitor.observe if self._monitor else None
+
+        return Checker(guard, self._settings, self.counts.batches.observe, monitor, self._recorder)
 
     def _model_name(self, request: Request) -> str:
         name = request.path_params["name"]
@@ -228,69 +236,73 @@ class _Service:
         return name
 
     async def _check(
-        self, request: Request, checker: Checker, submission: Submission, share: Share, query: UrlOptions
-    ) -> Checked:
-        self._capacity.enqueue(share, len(submission.readings))
-        by_reading = await checker.check(submission.readings, query.explain)
-        verdicts = merge_readings(by_reading, submission.counts)
+        self,
+        request: Request,
+        checker: Checker,
+        batch: Batch,
+        share: Share,
+        query: UrlOptions,
+        given_id: str | None = None,
+    ) -> list[Row]:
+        """The rows to answer with. The log and the metrics keep the guard's own verdicts."""
+        self._capacity.enqueue(share, len(batch))
 
-        sender = sender_of(request, self._settings)
-        marks = None
-        if self._monitor is not None:
-            marks = await self._monitor.observe(submission, verdicts.p_value, sender)
+        request_id = given_id or request.headers.get(_REQUEST_ID) or secrets.token_hex(8)
+        batch = batch.as_request(request_id=request_id, **sender_of(request, self._settings))
+        rows, flagged = await checker.check(batch, query.explain)
 
-        self.counts.count_verdicts(checker, verdicts.p_value, marks)
+        self.counts.count_verdicts(checker, rows)
+        self._explainer.add(checker, flagged)
 
-        shared = {
-            "client": sender.client,
-            "tenant": sender.tenant,
-            "fpr": checker.guard.fpr,
-            "guard": checker.checksum,
-        }
-        return Checked(submission, checker.preprocessing, by_reading, marks, shared)
+        if self._settings.hides_scores:  # such a caller is not told a mark from a flag
+            return [replace(row, flagged=True) if row.probing else row for row in rows]
 
-    def _answer(self, checked: Checked, query: UrlOptions) -> Sequence[Row]:
-        """The log keeps the guard's own verdicts. A caller without scores is not told a mark from a flag."""
-        if self._settings.hides_scores:
-            return [replace(row, flagged=True) if row.probing else row for row in checked.rows]
-        if query.fpr == checked.shared["fpr"]:
-            return checked.rows
-
-        return [replace(row, flagged=cast(float, row.p_value) <= query.fpr) for row in checked.rows]
+        return rows if query.fpr == checker.guard.fpr else [_at_rate(row, query.fpr, checker) for row in rows]
 
     def _history_counts(self) -> dict[str, int]:
         return {} if self._monitor is None else self._monitor.counts
 
-    def _record(
-        self, request: Request, checker: Checker, checked: Checked, given_id: str | None = None
-    ) -> dict[str, str]:
-        """Log the verdicts, and give the header by which the caller can find them there."""
-        if self._recorder is None:
-            return {}
+    def _id_header(self, rows: Sequence[Row]) -> dict[str, str]:
+        """By which the caller can find the verdicts in the log."""
+        request_id = str(rows[0].request_id)
 
-        request_id = given_id or request.headers.get(_REQUEST_ID) or secrets.token_hex(8)
-        address = request.client.host if request.client else None
-        self._explainer.add(checker, self._recorder.record(checked, request_id, address))
+        return {_REQUEST_ID: request_id} if self._recorder and _PLAIN_ID.fullmatch(request_id) else {}
 
-        return {_REQUEST_ID: request_id} if _PLAIN_ID.fullmatch(request_id) else {}
+    def _columns(self) -> tuple[str, ...]:
+        """A second label would tell an attacker which way the witness leans."""
+        if self._settings.hides_scores:
+            return ("label", "flagged", "disputed")
+
+        monitors = protocol.MONITOR_OUTPUTS if self._settings.monitor else ()
+        return (*protocol.OUTPUTS, *monitors, *protocol.DISPUTE_OUTPUTS)
+
+    def _offered(self, checker: Checker) -> tuple[str, ...]:
+        """A tensor cannot hold a null, so what the guard cannot tell is no output."""
+        guard = fitted(checker.guard)
+        can_tell = {"disputed": guard.disputes_at(checker.guard.fpr), "second_label": guard.record.disputes}
+
+        return tuple(column for column in self._columns() if can_tell.get(column, True))
 
     def _result(self, row: Row, query: UrlOptions) -> Cells:
-        columns = ["input", *self._offered]
+        columns = ["input", *self._columns()]
         if row.class_name is not None:
             columns.append("class_name")
         if not self._settings.hides_scores:
-            columns.append("confidence")
+            columns += ["confidence", *(["second_class_name"] if row.class_name is not None else [])]
+
+        cells = row.cells(columns)
         if query.explain:
-            columns.append("signals")
+            cells["signals"] = {name: row.cell(SIGNAL + name) or 0.0 for name in row.signals}
 
-        return row.cells(columns)
+        return cells
 
 
-def _offered_outputs(settings: Settings) -> tuple[str, ...]:
-    if settings.hides_scores:
-        return ("label", "flagged")
+def _at_rate(row: Row, fpr: float, checker: Checker) -> Row:
+    disputed = None
+    if row.dispute_p_value is not None and fitted(checker.guard).disputes_at(fpr):
+        disputed = row.dispute_p_value <= fpr
 
-    return (*protocol.OUTPUTS, *protocol.MONITOR_OUTPUTS) if settings.monitor else tuple(protocol.OUTPUTS)
+    return replace(row, flagged=cast(float, row.p_value) <= fpr, disputed=disputed)
 
 
 async def _error_response(_: Request, error: Exception) -> Response:

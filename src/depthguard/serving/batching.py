@@ -1,10 +1,10 @@
-"""Answering concurrent requests together, on the one thread that owns the model, or the monitor's store."""
+"""Answering concurrent requests together, on the one thread that owns the model."""
 
 import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -43,9 +43,6 @@ class Batcher(Generic[Request, Answer]):
     Clients that wait for an answer before they ask again would settle into two half-size batches that
     take turns. So after a batch there is a short wait for as many requests as it answered. A lone
     client, or the first after a pause, never waits.
-
-    ``released`` returns once a later step has let the batch's answers go. The wait starts then, unless
-    that takes longer than the batch did.
     """
 
     def __init__(
@@ -53,14 +50,10 @@ class Batcher(Generic[Request, Answer]):
         answer_all: Callable[[list[Request]], Sequence[Answer]],
         most: int,
         thread: Executor | None = None,
-        released: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        self.unanswered = 0  # images
-
         self._answer_all = answer_all
         self._most = most
         self._thread = thread
-        self._released = released
 
         self._waiting: deque[_Job] = deque()
         self._arrival = asyncio.Event()
@@ -69,7 +62,6 @@ class Batcher(Generic[Request, Answer]):
     def submit(self, request: Request) -> asyncio.Future[Answer]:
         job = _Job(request, asyncio.get_running_loop().create_future())
         self._waiting.append(job)
-        self.unanswered += len(request)
         self._arrival.set()
 
         if self._working is None or self._working.done():
@@ -83,20 +75,9 @@ class Batcher(Generic[Request, Answer]):
             start = time.monotonic()
             await self._answer(jobs)
             seconds = time.monotonic() - start
-            self.unanswered = self._images_waiting()
 
             expected = len(self._waiting) + len(jobs)
-            await self._wait_for_release(seconds)
             await self._wait_for_more(expected, min(_PATIENCE * seconds, _MOST_SECONDS))
-
-    async def _wait_for_release(self, seconds: float) -> None:
-        if self._released is None or self._images_waiting() >= self._most:
-            return
-
-        await asyncio.sleep(0)  # the requests reach the later step
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._released()
 
     async def _wait_for_more(self, expected: int, seconds: float) -> None:
         """Until that many requests are waiting, a batch is full, or the time is up."""

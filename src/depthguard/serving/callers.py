@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from starlette.requests import Request
 
+from depthguard.api.guard import fitted
 from depthguard.errors import DepthguardError
 from depthguard.serving.checker import Checker
 from depthguard.serving.settings import Settings
@@ -15,14 +16,13 @@ _HASH_DIGITS = 32
 _SWITCH = {"": True, "1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
-@dataclass(frozen=True)
-class Caller:
-    client: str | None
-    tenant: str | None
-
-
-def sender_of(request: Request, settings: Settings) -> Caller:
-    return Caller(_id(request, settings.client_header), _id(request, settings.tenant_header))
+def sender_of(request: Request, settings: Settings) -> dict[str, str | None]:
+    """As the fields of an ``Input``."""
+    return {
+        "client": _id(request, settings.client_header),
+        "tenant": _id(request, settings.tenant_header),
+        "address": request.client.host if request.client else None,
+    }
 
 
 def _id(request: Request, header: str | None) -> str | None:
@@ -70,4 +70,4 @@ def read_query(request: Request, checker: Checker, settings: Settings) -> UrlOpt
     except ValueError:
         raise DepthguardError("?fpr= is not a number: give a rate, such as 0.01 for 1%") from None
 
-    return UrlOptions(checker.checked_rate(fpr), explain)
+    return UrlOptions(fitted(checker.guard).checked_rate(fpr), explain)

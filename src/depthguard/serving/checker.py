@@ -3,41 +3,48 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from depthguard.guard.guard import Guard, fitted
-from depthguard.guard.rows import SIGNAL
-from depthguard.guard.verdicts import Verdicts, take
+from depthguard.api.guard import Guard, fitted
+from depthguard.data.batch import Batch
+from depthguard.guard.scorer import WORST_SCORE
 from depthguard.models.endpoints import Unavailable
 from depthguard.models.patterns import answers_alike
-from depthguard.numerics.conformal import check_rate
+from depthguard.pipeline.check import Observe, check
+from depthguard.pipeline.recorder import Flagged, Recorder, flagged_in
+from depthguard.pipeline.rows import SIGNAL, Row
 from depthguard.serving.batching import Batcher, spans
 from depthguard.serving.decoding import workers_for
 from depthguard.serving.drift import ShiftTests
 from depthguard.serving.health import Health
 from depthguard.serving.settings import Settings
 
-_BROKEN_SCORE = np.finfo(np.float32).max  # what a guard gives an image that makes its model output NaN
 _TRUSTED_SECONDS = 10  # after which the model must show again that it is the guard's
 
 
+class Answer(NamedTuple):
+    """For one request."""
+
+    rows: list[Row]
+    flagged: list[Flagged]
+
+
 class Checker:
-    """``on_batch`` is told each batch's size, and ``released`` is for the batchers. Run ``warm_up`` first."""
+    """``on_batch`` is told each batch's size. Run ``warm_up`` first."""
 
     def __init__(
         self,
         guard: Guard,
         settings: Settings,
         on_batch: Callable[[int], None],
-        released: Callable[[], Awaitable[None]] | None = None,
+        monitor: Observe | None = None,
+        recorder: Recorder | None = None,
     ) -> None:
         self.guard = guard
         self.preprocessing = fitted(guard).classifier.preprocessing
@@ -45,6 +52,8 @@ class Checker:
         self.signals: tuple[str, ...] = ()  # the names of the columns that explain a score
         self.checksum: str | None = None
 
+        self._monitor = monitor
+        self._recorder = recorder
         self._on_batch = on_batch
         self._trial_is_scored = False
         self._trusted_until = -math.inf
@@ -53,8 +62,8 @@ class Checker:
 
         self._batchers = {}
         for explain in (False, True):
-            check = partial(self._check_batch, explain)
-            self._batchers[explain] = Batcher(check, settings.request_images, self._thread, released)
+            answer_all = partial(self._check_batch, explain)
+            self._batchers[explain] = Batcher(answer_all, settings.request_images, self._thread)
 
     def warm_up(self) -> None:
         """The first check compiles kernels, and shows before any client does whether the guard can run."""
@@ -64,7 +73,7 @@ class Checker:
         starting.result()
 
         self.signals = tuple(SIGNAL + name for name in verdicts.signals)
-        self._trial_is_scored = verdicts.score[0] < _BROKEN_SCORE
+        self._trial_is_scored = verdicts.score[0] < WORST_SCORE
         self.checksum = self.guard.describe()["checksum"]
 
     @cached_property
@@ -76,29 +85,32 @@ class Checker:
         """What tells this guard from another."""
         return {"checksum": self.checksum or "", "detector": self.guard.detector, "fpr": self.guard.fpr}
 
-    def checked_rate(self, fpr: float) -> float:
-        return check_rate(fpr, len(fitted(self.guard).record.calibration))
-
     def doubt_model(self) -> None:
         self._trusted_until = -math.inf
 
-    async def check(self, images: np.ndarray, explain: bool) -> Verdicts:
-        return await self._batchers[explain].submit(images)
+    async def check(self, batch: Batch, explain: bool) -> Answer:
+        return await self._batchers[explain].submit(batch)
 
-    async def explain(self, images: np.ndarray) -> tuple[Verdicts, float]:
-        """For images that were already answered. Also gives the seconds that the model spent on them."""
+    async def log_signals(self, flagged: Sequence[Flagged]) -> float:
+        """For images that were already answered. Gives the seconds that the model spent on them."""
 
-        def work() -> tuple[Verdicts, float]:
+        def work() -> float:
+            assert self._recorder is not None
             start = time.monotonic()
-            return self._verdicts(images, explain=True), time.monotonic() - start
+            self._recorder.explain(fitted(self.guard), self.checksum, flagged)
+
+            return time.monotonic() - start
 
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
-    def _check_batch(self, explain: bool, requests: list[np.ndarray]) -> list[Verdicts]:
-        images = np.concatenate(requests)
+    def _check_batch(self, explain: bool, requests: list[Batch]) -> list[Answer]:
+        guard = fitted(self.guard)
+        batch = Batch.join(requests)
+        log = partial(self._recorder.record, guard, self.checksum) if self._recorder else None
+
         try:
             self._require_same_model()
-            verdicts = self._verdicts(images, explain)
+            checked = check(guard, batch, self.guard.fpr, explain=explain, monitor=self._monitor, log=log)
         except Unavailable:
             self.health.saw_outage()
             raise
@@ -106,21 +118,15 @@ class Checker:
             self.health.saw_failure()
             raise
 
-        if (verdicts.score < _BROKEN_SCORE).any():
+        if (checked.verdicts.score < WORST_SCORE).any():
             self.health.saw_success()
         else:
             self.health.saw_failure()
 
-        self._on_batch(len(images))
-        return [take(verdicts, rows) for rows in spans(requests)]
+        self._on_batch(len(batch))
+        own_rows = spans(request.inputs for request in requests)
 
-    def _verdicts(self, images: np.ndarray, explain: bool) -> Verdicts:
-        """An answer has a number for every signal."""
-        verdicts = self.guard.check(torch.from_numpy(images), explain=explain)
-
-        return replace(
-            verdicts, signals={name: np.nan_to_num(values) for name, values in verdicts.signals.items()}
-        )
+        return [Answer(checked.rows[rows], flagged_in(checked, rows) if log else []) for rows in own_rows]
 
     def _require_same_model(self) -> None:
         """The model behind an endpoint or a function can be swapped at any time."""
@@ -136,9 +142,10 @@ class Checker:
         self._trusted_until = time.monotonic() + _TRUSTED_SECONDS
 
     def _trial(self) -> None:
+        self.workers.require_working()
         self._require_same_model()
         score = self.guard.check(self._trial_image()).score[0]
-        if self._trial_is_scored and score >= _BROKEN_SCORE:
+        if self._trial_is_scored and score >= WORST_SCORE:
             raise ArithmeticError("its output has become NaN")
 
     def _trial_image(self) -> Tensor:

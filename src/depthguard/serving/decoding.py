@@ -9,11 +9,11 @@ from functools import partial
 
 from starlette.exceptions import HTTPException
 
+from depthguard.data.batch import Batch
 from depthguard.models.preprocessing import Preprocessing
 from depthguard.serving import protocol, uploads
 from depthguard.serving.admission import Body, check_size
 from depthguard.serving.settings import Settings
-from depthguard.serving.submissions import Submission
 from depthguard.serving.workers import Limits, T, Work, Workers
 
 _GZIP_OR_DEFLATE = zlib.MAX_WBITS + 32  # zlib tells them apart by the header
@@ -51,7 +51,7 @@ def workers_for(preprocessing: Preprocessing, settings: Settings) -> Workers:
     return Workers(preprocessing, quick, slow)
 
 
-async def decode_form(body: Body, boundary: bytes, workers: Workers) -> Submission:
+async def decode_form(body: Body, boundary: bytes, workers: Workers) -> Batch:
     return await workers.run(
         partial(_inflating, body.encoding, partial(uploads.decode, boundary)), body.parts
     )

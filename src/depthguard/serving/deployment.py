@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from depthguard.api.guard import Guard
 from depthguard.errors import DepthguardError, import_extra
-from depthguard.guard.guard import Guard
 from depthguard.serving.settings import Settings, environment_token
 
 
@@ -23,6 +23,7 @@ def ray_deployment(
     log: str | os.PathLike[str] | None = None,
     log_mb: int = Settings.log_mb,
     log_images_mb: int = Settings.log_images_mb,
+    log_originals: bool = Settings.log_originals,
     monitor: bool = Settings.monitor,
     history: str | os.PathLike[str] | None = None,
     history_size: int = Settings.history_size,
@@ -38,14 +39,15 @@ def ray_deployment(
     Args:
         load_guard: Returns the fitted guard. Each replica calls it once.
         name: The model's name in ``/v2/models/NAME``, and the deployment's name.
-        labels_only: Return the label and the flag, but no score or p-value, even with the token.
+        labels_only: Return the label and the verdicts, but no score or second label, even with the token.
         max_body_mb: MiB in a request, after decompression.
         max_images: Images in a request, and in a batch.
         max_pixels: Pixels in a request, over all its images.
         max_queue: Images that may await an answer. More get the status 503.
         log: A folder for verdicts and flagged images, on each replica's node. Replicas may share it.
         log_mb: MiB of verdicts to keep there.
-        log_images_mb: MiB of flagged images to keep there.
+        log_images_mb: MiB of images and files to keep there.
+        log_originals: False keeps only what the model saw, and no file as it was sent.
         monitor: Mark queries that probe the model. All replicas share one history, in a named actor.
         history: A file that keeps the history, which every node must reach. By default it is in ``log``.
         history_size: Queries that the monitor remembers.
@@ -76,6 +78,7 @@ def ray_deployment(
         log=None if log is None else Path(log).absolute(),
         log_mb=log_mb,
         log_images_mb=log_images_mb,
+        log_originals=log_originals,
         monitor=monitor,
         history=None if history is None else Path(history).absolute(),
         history_size=history_size,
@@ -88,7 +91,7 @@ def ray_deployment(
 
     def build() -> Any:
         from depthguard.serving.app import build_app
-        from depthguard.serving.monitoring.shared_store import SharedStore
+        from depthguard.serving.shared_store import SharedStore
 
         store = SharedStore(settings, serve.get_replica_context().app_name) if monitor else None
 

@@ -7,11 +7,9 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-import numpy as np
-
 from depthguard.errors import first_line
+from depthguard.pipeline.recorder import Flagged
 from depthguard.serving.checker import Checker
-from depthguard.serving.recorder import Flagged, Recorder
 
 _BACKLOG = 256  # flagged images that wait to be explained
 _BATCH = 16
@@ -22,9 +20,7 @@ _log = logging.getLogger("depthguard")
 
 
 class Explainer:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-
+    def __init__(self) -> None:
         self._backlog: deque[tuple[Checker, Flagged]] = deque(maxlen=_BACKLOG)
         self._explaining: asyncio.Task[None] | None = None
         self._last_answer = -math.inf
@@ -51,11 +47,10 @@ class Explainer:
                 batch.append(self._backlog.popleft()[1])
 
             try:
-                verdicts, seconds = await checker.explain(np.stack([item.reading for item in batch]))
+                seconds = await checker.log_signals(batch)
             except Exception as error:
                 _log.error("cannot find the signals of flagged images (%s)", first_line(error))
                 continue
-            self._recorder.add_signals(batch, verdicts, checker.checksum)
 
             resume_at = time.monotonic() + _REST * seconds
             while time.monotonic() < min(resume_at, self._last_answer + _QUIET_SECONDS + seconds):

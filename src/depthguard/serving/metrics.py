@@ -4,17 +4,17 @@ import math
 import time
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, cast
 
-import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from depthguard.monitor.marks import CLIENT, LINKS, Marks
+from depthguard.monitor.marks import CLIENT, LINKS
+from depthguard.pipeline.rows import Row
 from depthguard.serving.checker import Checker
 
 _RECENT = 1000  # images behind the flagged share
@@ -59,6 +59,7 @@ class Metrics(Collector):
 
         self._images = 0
         self._flagged = 0
+        self._disputed = 0
         self._recent: deque[bool] = deque(maxlen=_RECENT)
         self._marked = {LINKS: 0, CLIENT: 0}
         self._unmonitored = 0
@@ -83,11 +84,12 @@ class Metrics(Collector):
         requests.inc()
         durations.observe(seconds)
 
-    def count_verdicts(self, checker: Checker, p_values: np.ndarray, marks: Marks | None) -> None:
-        tests = [None] * len(p_values) if marks is None else marks.test.tolist()
-        for p_value, test in zip(p_values.tolist(), tests, strict=True):
+    def count_verdicts(self, checker: Checker, rows: Sequence[Row]) -> None:
+        for row in rows:
+            p_value = cast(float, row.p_value)
             self._images += 1
-            self._uncounted.append((checker, p_value, test))
+            self._disputed += bool(row.disputed)
+            self._uncounted.append((checker, p_value, (row.marked_by or "") if row.monitored else None))
             if self._history is None:
                 self._count_flag(checker, p_value)
 
@@ -117,6 +119,7 @@ class Metrics(Collector):
 
         yield CounterMetricFamily("depthguard_images", "Images checked.", self._images)
         yield CounterMetricFamily("depthguard_flagged", "Images flagged.", self._flagged)
+        yield CounterMetricFamily("depthguard_disputed", "Answers disputed.", self._disputed)
         yield GaugeMetricFamily("depthguard_flagged_share", f"Of the last {_RECENT} images.", share)
         yield GaugeMetricFamily("depthguard_promised_fpr", "The false-alarm rate.", checker.guard.fpr)
 

@@ -1,23 +1,19 @@
-"""Asking the store about checked images: in batches, off the event loop, and never for long."""
+"""Consulting the monitor's store, and never for long."""
 
 import asyncio
 import logging
+import math
 import time
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, fields
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Protocol
 
 import numpy as np
-import torch
 
+from depthguard.data.batch import Batch
 from depthguard.errors import first_line
-from depthguard.guard.guard import Guard
+from depthguard.guard.fitted import FittedGuard
 from depthguard.monitor.basis import Basis
 from depthguard.monitor.marks import Marks
-from depthguard.serving.batching import Batcher, spans
-from depthguard.serving.callers import Caller
-from depthguard.serving.monitoring.store import QueryBatch, Store
-from depthguard.serving.settings import Settings
-from depthguard.serving.submissions import Submission
 
 _COUNTING_SECONDS = 0.5  # that /metrics waits for the store
 _COMPLAINT_SECONDS = 60
@@ -25,62 +21,55 @@ _COMPLAINT_SECONDS = 60
 _log = logging.getLogger("depthguard")
 
 
-@dataclass(frozen=True)
-class _Request:
-    submission: Submission
-    p_values: np.ndarray
-    sender: Caller
+class Store(Protocol):
+    """Where the history is: in this process, or in an actor. Any call may block or raise."""
 
-    def __len__(self) -> int:
-        return len(self.submission.readings)
+    patience: float  # the seconds that an answer may wait for its marks
+
+    def open(self, basis: Basis) -> object:
+        """Call this for the first guard, and again for each one after it."""
+
+    def observe(self, batch: Batch, p_values: np.ndarray) -> Marks: ...
+
+    def counts(self) -> dict[str, int]: ...
+
+    def close(self) -> None: ...
 
 
 class MonitorQueue:
-    """A request that the store keeps waiting goes without its marks, and so do all others until it answers.
+    """A batch that the store keeps waiting goes without its marks, and so do all others until it answers.
 
-    Their images still reach the history later, as far as the queue has room, so that a slow moment hides
-    little of an attack.
+    Up to ``most`` of their images still reach the history later, so that a slow moment hides little.
     """
 
-    def __init__(self, store: Store, settings: Settings) -> None:
+    def __init__(self, store: Store, most: int) -> None:
         self.counts: dict[str, int] = {}  # the history's, as of the last `recount`
 
         self._store = store
-        self._settings = settings
+        self._most = most
         self._thread = ThreadPoolExecutor(1, "depthguard-monitor")
-        self._batcher = Batcher(self._consult, settings.request_images, self._thread)
 
-        self._newest: asyncio.Future[Marks | None] | None = None
-        self._overdue: asyncio.Future[Marks | None] | None = None
+        self._overdue: dict[Future[Marks | None], int] = {}  # with the images of each
         self._counting: asyncio.Future[None] | None = None
-        self._complained_at = -np.inf
+        self._complained_at = -math.inf
 
-    def adopt(self, guard: Guard) -> None:
+    def adopt(self, guard: FittedGuard) -> None:
         """Call this off the event loop, for each guard before it serves."""
         self._thread.submit(self._store.open, Basis.of(guard)).result()
 
-    async def observe(self, submission: Submission, p_values: np.ndarray, sender: Caller) -> Marks | None:
-        """None if the monitor could not be consulted in time."""
-        request = _Request(submission, p_values, sender)
-        if self._batcher.unanswered + len(request) > self._settings.max_queue:
+    def observe(self, batch: Batch, p_values: np.ndarray) -> Marks | None:
+        """For the model's thread. None if the store could not be consulted in time."""
+        overdue = {answer: images for answer, images in self._overdue.items() if not answer.done()}
+        if sum(overdue.values()) + len(batch) > self._most:
             return None
 
-        answer = self._newest = self._batcher.submit(request)
-        if self._is_behind:
-            return None
-
-        await asyncio.wait([answer], timeout=self._store.patience)
-        if answer.done():
+        answer = self._thread.submit(self._consult, batch, p_values)
+        if not overdue and wait([answer], self._store.patience).done:
             return answer.result()
 
-        self._overdue = answer
+        self._overdue = overdue | {answer: len(batch)}
         self._complain("its store is slow")
         return None
-
-    async def released(self) -> None:
-        """Returns once the requests that are waiting here have their answers."""
-        if self._newest is not None and not self._is_behind:
-            await asyncio.wait([self._newest])
 
     async def recount(self) -> None:
         if self._counting is None or self._counting.done():
@@ -88,31 +77,20 @@ class MonitorQueue:
 
         await asyncio.wait([self._counting], timeout=_COUNTING_SECONDS)
 
-    async def close(self) -> None:
-        if self._newest is not None:
-            await asyncio.wait([self._newest], timeout=self._store.patience)
+    def close(self) -> None:
+        wait(self._overdue, self._store.patience)
 
         try:
-            await asyncio.to_thread(self._store.close)
+            self._store.close()
         except Exception as error:
             _log.error("cannot save the monitor's history (%s)", first_line(error))
 
-    @property
-    def _is_behind(self) -> bool:
-        return self._overdue is not None and not self._overdue.done()
-
-    def _consult(self, requests: list[_Request]) -> list[Marks | None]:
+    def _consult(self, batch: Batch, p_values: np.ndarray) -> Marks | None:
         try:
-            readings = np.concatenate([request.submission.readings for request in requests])
-            marks = self._store.observe(torch.from_numpy(readings), _queries(requests))
+            return self._store.observe(batch, p_values)
         except Exception as error:
             self._complain(first_line(error))
-            return [None] * len(requests)
-
-        columns = [getattr(marks, column.name) for column in fields(Marks)]
-        own_rows = spans([request.p_values for request in requests])
-
-        return [Marks(*[column[rows] for column in columns]) for rows in own_rows]
+            return None
 
     def _count(self) -> None:
         try:
@@ -124,15 +102,3 @@ class MonitorQueue:
         if time.monotonic() - self._complained_at > _COMPLAINT_SECONDS:
             self._complained_at = time.monotonic()
             _log.error("cannot consult the monitor (%s): answers go on without it", cause)
-
-
-def _queries(requests: list[_Request]) -> QueryBatch:
-    counts: list[int] = []
-    clients = []
-    tenants = []
-    for request in requests:
-        counts += request.submission.counts
-        clients += [request.sender.client] * len(request.p_values)
-        tenants += [request.sender.tenant] * len(request.p_values)
-
-    return QueryBatch(counts, np.concatenate([request.p_values for request in requests]), clients, tenants)

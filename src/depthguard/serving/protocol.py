@@ -14,21 +14,23 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
+import torch
 from msgspec import Meta, Struct
 
 from depthguard.data.arrays import as_batch
+from depthguard.data.batch import Batch, Input
 from depthguard.errors import DepthguardError, first_line
-from depthguard.guard.rows import Row
 from depthguard.models.endpoints import JSON_LENGTH
 from depthguard.models.preprocessing import Preprocessing, Shape
+from depthguard.pipeline.rows import Row
 from depthguard.serving.admission import check_images, check_pixels, check_sides
 from depthguard.serving.settings import Settings
-from depthguard.serving.submissions import Submission
 
 OUTPUTS = {"label": "INT64", "score": "FP32", "p_value": "FP64", "flagged": "BOOL"}
 MONITOR_OUTPUTS = {"probing": "BOOL", "monitored": "BOOL"}
+DISPUTE_OUTPUTS = {"disputed": "BOOL", "second_label": "INT64"}
 
-_DATATYPES = OUTPUTS | MONITOR_OUTPUTS
+_DATATYPES = OUTPUTS | MONITOR_OUTPUTS | DISPUTE_OUTPUTS
 _DTYPES = {"BOOL": "?", "UINT8": "u1", "INT64": "<i8", "FP32": "<f4", "FP64": "<f8"}
 _LAYOUTS = "give FP32 N×C×H×W in [0, 1], or UINT8 N×H×W×C"
 _LONGEST_ID = 2**16
@@ -76,7 +78,7 @@ class Inference:
     """A request, read and checked."""
 
     id: str | None
-    submission: Submission
+    batch: Batch
     outputs: dict[str, bool]  # the names that were asked for, in order, and whether each is to be binary
 
 
@@ -131,10 +133,11 @@ def decode(
     values = _from_bytes(tensor, raw) if tensor.data is None else _from_json(tensor)
     _check_size(values, settings)
 
-    digests = [hashlib.sha256(image).hexdigest() for image in values] if settings.log else []
-    submission = Submission(_as_readings(values, preprocessing), [1] * len(values), digests)
+    inputs = [Input(sha256=hashlib.sha256(image).hexdigest() if settings.log else None) for image in values]
 
-    return Inference(request.id, submission, outputs)
+    return Inference(
+        request.id, Batch(torch.from_numpy(_as_readings(values, preprocessing)), inputs), outputs
+    )
 
 
 def is_final(body: bytes, json_length: str | None, preprocessing: Preprocessing) -> bool:
@@ -152,7 +155,7 @@ def encode(name: str, request: Inference, rows: Sequence[Row]) -> tuple[bytes, d
     tensors = []
     for output, binary in request.outputs.items():
         datatype = _DATATYPES.get(output, "FP32")  # the others are signals
-        values = np.array([row.cell(output) for row in rows], _DTYPES[datatype])
+        values = np.array([row.cell(output) or 0 for row in rows], _DTYPES[datatype])
 
         entry: dict[str, Any] = {"name": output, "datatype": datatype, "shape": [len(values)]}
         if binary:

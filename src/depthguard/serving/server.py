@@ -8,7 +8,6 @@ from contextlib import ExitStack
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from depthguard.errors import DepthguardError, first_line
 from depthguard.serving.reloading import spare_what_lasts
@@ -19,46 +18,6 @@ _KEEP_ALIVE_SECONDS = 75
 _SHUTDOWN_SECONDS = 20  # Kubernetes waits for 30, and the log and the history are still to be written
 
 _LONGEST_HEAD = 2**16  # bytes
-_MOST_PIPELINED = 64  # requests that wait on one connection
-
-
-class _BoundedProtocol(HttpToolsProtocol):
-    """uvicorn's quick parser, which by itself would keep any length of headers and any number of requests."""
-
-    _head_bytes = 0
-    _unanswered: tuple[RequestResponseCycle, ...] = ()
-
-    def data_received(self, data: bytes) -> None:
-        self._head_bytes += len(data)
-        super().data_received(data)
-
-        if self._head_bytes > _LONGEST_HEAD and not self.transport.is_closing():
-            self.send_400_response("The headers are too long.")
-
-    def on_headers_complete(self) -> None:
-        if len(self.pipeline) >= _MOST_PIPELINED:
-            raise OverflowError  # the parser stops, and uvicorn answers 400 and closes
-
-        super().on_headers_complete()
-
-        cycles = (*self._unanswered, self.cycle)
-        self._unanswered = tuple(cycle for cycle in cycles if cycle and not cycle.response_complete)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        # uvicorn tells only the last request of a pipeline, and the one at work would log a traceback.
-        for cycle in self._unanswered:
-            cycle.disconnected = True
-            cycle.message_event.set()
-
-        super().connection_lost(exc)
-
-    def on_body(self, body: bytes) -> None:
-        self._head_bytes = 0
-        super().on_body(body)
-
-    def on_message_complete(self) -> None:
-        self._head_bytes = 0
-        super().on_message_complete()
 
 
 def listen(host: str, port: int, *, loopback_only: bool) -> socket.socket:
@@ -86,7 +45,10 @@ def listen(host: str, port: int, *, loopback_only: bool) -> socket.socket:
 def make_server(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
-        http=_BoundedProtocol,
+        # The quicker httptools bounds neither headers nor pipelines, takes a trailer for a header, and loses
+        # the body of a request that offers HTTP/2.
+        http="h11",
+        h11_max_incomplete_event_size=_LONGEST_HEAD,
         proxy_headers=False,  # any sender can write X-Forwarded-For
         lifespan="on",
         ws="none",

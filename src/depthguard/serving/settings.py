@@ -47,6 +47,7 @@ class Settings:
     log: Path | None = None
     log_mb: int = 1024
     log_images_mb: int = 1024
+    log_originals: bool = True
     # Whether to watch for probing, and the file that keeps the history over a restart.
     monitor: bool = False
     history: Path | None = None
@@ -95,6 +96,11 @@ class Settings:
     @property
     def history_limits(self) -> MonitorSettings:
         return MonitorSettings(capacity=self.history_size, lifetime=self.history_hours * _HOUR)
+
+    @property
+    def history_path(self) -> Path | None:
+        """The file that was named, or else one in the log's folder."""
+        return self.history or (self.log and self.log / "history.safetensors")
 
     @property
     def body_bytes(self) -> int:

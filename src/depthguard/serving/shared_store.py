@@ -5,19 +5,20 @@ The actor is detached, so it outlives each replica and each update. Whoever find
 
 import hashlib
 import logging
+from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
-from torch import Tensor
 
+from depthguard.data.batch import Batch, Input
 from depthguard.errors import DepthguardError, first_line
 from depthguard.monitor.basis import Basis
 from depthguard.monitor.marks import Marks
 from depthguard.monitor.signatures import Signatures, Signer
-from depthguard.serving.monitoring.store import LocalStore, QueryBatch
+from depthguard.monitor.store import LocalStore
 from depthguard.serving.settings import Settings
 
 NAMESPACE = "depthguard"
@@ -49,15 +50,15 @@ class SharedStore:
         except RayError as error:
             _log.error("cannot reach the monitor's store (%s): answers go on without it", first_line(error))
 
-    def observe(self, readings: Tensor, queries: QueryBatch) -> Marks:
+    def observe(self, batch: Batch, p_values: np.ndarray) -> Marks:
         if self._actor is not None:
             try:
-                return self._observe(readings, queries)
+                return self._observe(batch, p_values)
             except RayActorError:
                 self._actor = None
 
         self._connect()
-        return self._observe(readings, queries)
+        return self._observe(batch, p_values)
 
     def counts(self) -> dict[str, int]:
         return {} if self._actor is None else _result(self._actor.counts.remote())
@@ -66,14 +67,16 @@ class SharedStore:
         if self._actor is not None:
             _result(self._actor.save.remote(), _CLOSING_SECONDS)
 
-    def _observe(self, readings: Tensor, queries: QueryBatch) -> Marks:
-        return _result(self._actor.observe_signed.remote(self._signer.sign(readings), queries))
+    def _observe(self, batch: Batch, p_values: np.ndarray) -> Marks:
+        senders = [Input(one.n_readings, client=one.client, tenant=one.tenant) for one in batch.inputs]
+
+        return _result(self._actor.observe_signed.remote(self._signer.sign(batch.pixels), senders, p_values))
 
     def _connect(self) -> None:
         """Each new actor is asked for its signer, since it may have another key."""
         options = {"namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True, "num_cpus": 0}
         actor_class = ray.remote(_Actor).options(name=self._name(), **options)
-        actor = actor_class.remote(replace(self._settings, token=None))
+        actor = actor_class.remote(self._settings.history_limits, self._settings.history_path)
 
         self._signer = deepcopy(_result(actor.open.remote(self._basis)))
         _result(actor.resize.remote(self._basis, self._settings.history_limits))
@@ -88,9 +91,9 @@ class SharedStore:
 
 
 class _Actor(LocalStore):
-    def observe_signed(self, signatures: Signatures, queries: QueryBatch) -> Marks:
+    def observe_signed(self, signatures: Signatures, inputs: Sequence[Input], p_values: np.ndarray) -> Marks:
         """Ray's arrays are read-only, and for those the kernels would be compiled again."""
-        return super().observe_signed(deepcopy(signatures), deepcopy(queries))
+        return super().observe_signed(deepcopy(signatures), inputs, p_values.copy())
 
 
 def _result(call: Any, seconds: float = _CALL_SECONDS) -> Any:

@@ -1,6 +1,5 @@
 """The images among a form's parts."""
 
-import hashlib
 from collections.abc import Sequence
 from contextlib import closing
 from itertools import islice
@@ -9,16 +8,17 @@ import torch
 from starlette.exceptions import HTTPException
 from torch import Tensor
 
+from depthguard.data.batch import Batch, Input
 from depthguard.data.files import Encoded, frame_sizes, read_readings
 from depthguard.errors import DepthguardError
 from depthguard.models.preprocessing import Preprocessing
+from depthguard.pipeline.recorder import with_digests
 from depthguard.serving import forms
 from depthguard.serving.admission import check_images, check_pixels, check_sides
 from depthguard.serving.settings import Settings
-from depthguard.serving.submissions import Submission
 
 
-def decode(boundary: bytes, body: bytes, preprocessing: Preprocessing, settings: Settings) -> Submission:
+def decode(boundary: bytes, body: bytes, preprocessing: Preprocessing, settings: Settings) -> Batch:
     """The readings that a scan of the form's files would check. Sizes are summed before any is decoded."""
     parts = forms.parse(body, boundary, settings.request_images)
     parts = [part for part in parts if _is_a_file(part, preprocessing)]
@@ -29,8 +29,8 @@ def decode(boundary: bytes, body: bytes, preprocessing: Preprocessing, settings:
     _check_sizes(files, preprocessing, settings)
 
     readings: list[Tensor] = []
-    counts = []
-    for file in files:
+    inputs = []
+    for part, file in zip(parts, files, strict=True):
         room = settings.request_readings - len(readings)
         with closing(read_readings(file, preprocessing, max_pixels=settings.max_pixels)) as of_the_file:
             found = list(islice(of_the_file, room + 1))
@@ -38,12 +38,11 @@ def decode(boundary: bytes, body: bytes, preprocessing: Preprocessing, settings:
             raise HTTPException(413, "too many images, with each frame counted: send fewer in a request")
 
         readings += found
-        counts.append(len(found))
+        inputs.append(Input(len(found), part.name, file=file.content if settings.log else None))
 
-    contents = [file.content for file in files] if settings.log else []
-    digests = [hashlib.sha256(content).hexdigest() for content in contents]
+    batch = Batch(torch.stack(readings), inputs)
 
-    return Submission(torch.stack(readings).numpy(), counts, digests, [part.name for part in parts], contents)
+    return with_digests(batch) if settings.log else batch
 
 
 def _is_a_file(part: forms.FormPart, preprocessing: Preprocessing) -> bool:

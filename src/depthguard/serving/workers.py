@@ -6,6 +6,7 @@ behind its like.
 """
 
 import asyncio
+import logging
 import multiprocessing
 import os
 import pickle
@@ -26,7 +27,7 @@ import torch
 from starlette.exceptions import HTTPException
 
 from depthguard.errors import DepthguardError, first_line
-from depthguard.models.picture_functions import pattern_picture
+from depthguard.models.picture_functions import FunctionFailed
 from depthguard.models.preprocessing import Preprocessing
 from depthguard.serving.settings import Settings
 
@@ -34,6 +35,13 @@ T = TypeVar("T")
 Work = Callable[[bytes, Preprocessing, Settings], T]  # on a request's content
 
 _REFUSAL_SECONDS = 0.1
+_LONGEST_TMPDIR = 64  # bytes. A socket's path in it takes 32 more, and may have about 100
+
+_log = logging.getLogger("depthguard")
+
+
+class OurFault(DepthguardError):
+    """The message is for the operator, and never for a sender."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,8 @@ class Workers:
 
         self._quick = _Pool(pickled, quick)
         self._slow = _Pool(pickled, slow)
+        self._spare = _Worker(pickled, quick)
+        self.are_broken = False  # no new worker can start, as when the preprocessing's file has changed
 
     def start(self) -> None:
         workers = self._quick.workers + self._slow.workers
@@ -74,6 +84,12 @@ class Workers:
         for worker in self._quick.workers + self._slow.workers:
             worker.stop()
 
+    def require_working(self) -> None:
+        if self.are_broken:
+            self._spare.start()
+            self._spare.stop()
+            self.are_broken = False
+
     async def run(self, work: Work[T], parts: Sequence[bytes]) -> T:
         """The ``parts`` of the content are joined there. Here a large copy would hold the model up."""
         if sum(map(len, parts)) <= self._quick.limits.settings.body_bytes:
@@ -82,6 +98,10 @@ class Workers:
 
         try:
             return await self._slow.run(work, parts)
+        except OurFault as error:
+            _log.error("%s", error)
+            self.are_broken = True
+            raise HTTPException(503, "the service cannot decode now: its log has the cause") from None
         except Exception:
             await asyncio.sleep(_REFUSAL_SECONDS)  # or a sender who asks again at once takes the processor
             raise
@@ -132,10 +152,15 @@ class _Worker:
             process.start()
 
         self._process = process
-        self._line.send_bytes(self._preprocessing)
-        if failure := self._line.recv():
+        try:
+            self._line.send_bytes(self._preprocessing)
+            failure = self._line.recv()
+        except (EOFError, OSError):
+            failure = "it ended at once"
+
+        if failure:
             self.stop()
-            raise DepthguardError(f"a worker process cannot run the preprocessing: {failure}")
+            raise OurFault(f"a worker process cannot run the preprocessing: {failure}")
 
     def stop(self) -> None:
         process, self._process = self._process, None
@@ -144,33 +169,41 @@ class _Worker:
             process.join()
 
     def run(self, work: Work[T], parts: Sequence[bytes]) -> T:
-        if self._process is None or not self._process.is_alive():
-            self.start()
+        """A worker may be ended from outside, as by systemd. Only a second crash is the request's doing."""
+        for _ in range(2):
+            if self._process is None or not self._process.is_alive():
+                self.start()
 
-        try:
-            for message in (pickle.dumps(work), *filter(None, parts), b""):
-                self._line.send_bytes(message)
-            if not self._line.poll(self._limits.deadline):
+            try:
+                result, error = self._ask(work, parts)
+            except (EOFError, OSError):
                 self.stop()
-                raise _too_costly("time")
-            result, error = pickle.loads(self._line.recv_bytes())
-        except (EOFError, OSError):
+                continue
+
+            if error is not None:
+                raise error
+            return result
+
+        raise DepthguardError("the request made its decoder crash: check its images")
+
+    def _ask(self, work: Work[T], parts: Sequence[bytes]) -> tuple[T, Exception | None]:
+        for message in (pickle.dumps(work), *filter(None, parts), b""):
+            self._line.send_bytes(message)
+
+        if not self._line.poll(self._limits.deadline):
             self.stop()
-            raise DepthguardError("the request made its decoder crash: check its images") from None
+            raise _too_costly("time")
 
-        if error is not None:
-            raise error
-
-        return result
+        return pickle.loads(self._line.recv_bytes())
 
 
 def _context() -> Any:
     """Workers that are forked from one server share torch, and start at once. It needs a temporary folder."""
     with suppress(ValueError, FileNotFoundError):
-        tempfile.gettempdir()
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["depthguard.serving.decoding"])
-        return context
+        if len(tempfile.gettempdirb()) <= _LONGEST_TMPDIR:
+            context = multiprocessing.get_context("forkserver")
+            context.set_forkserver_preload(["depthguard.serving.decoding"])
+            return context
 
     return multiprocessing.get_context("spawn")
 
@@ -197,8 +230,7 @@ def _serve(line: Connection, limits: Limits) -> None:
 
     try:
         preprocessing: Preprocessing = pickle.loads(line.recv_bytes())
-        if preprocessing.resize is not None:  # its libraries load before any limit holds
-            preprocessing.resize(pattern_picture(preprocessing.shape[1:], "RGB"), preprocessing.size)
+        _try_out(preprocessing)  # so its libraries also load before any limit holds
     except Exception as error:
         line.send(first_line(error))
         return
@@ -227,7 +259,28 @@ def _outcome(line: Connection, preprocessing: Preprocessing, limits: Limits) -> 
     except MemoryError:
         return pickle.dumps((None, _too_costly("memory")))
     except Exception as error:
-        return pickle.dumps((None, error))
+        return pickle.dumps((None, _for_the_sender(error, preprocessing)))
+
+
+def _try_out(preprocessing: Preprocessing) -> None:
+    """Code is loaded anew in each worker, and may have been edited since the guard checked it."""
+    if preprocessing.resize is not None:
+        preprocessing.resize.require_same_pixels()
+
+
+def _for_the_sender(error: Exception, preprocessing: Preprocessing) -> Exception:
+    """What the operator's own code raises may hold a path, and may be no fault of the image."""
+    if not isinstance(error.__cause__, FunctionFailed) and not isinstance(error, FunctionFailed):
+        return error
+
+    try:
+        _try_out(preprocessing)
+    except Exception as failure:
+        return OurFault(f"the preprocessing has stopped working: {first_line(failure)}")
+
+    return DepthguardError(
+        "the service's preprocessing cannot take one of the images: save it as JPEG or PNG"
+    )
 
 
 @contextmanager

@@ -7,10 +7,10 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 
 import depthguard as dg
+from depthguard.api.guard import fitted
 from depthguard.detectors.baselines.activations import stem_and_stages
 from depthguard.detectors.registry import parse_detector
-from depthguard.guard.guard import fitted
-from depthguard.models.classifier import input_gradient
+from depthguard.models.gradients import input_gradient
 from depthguard.models.zoo import ZOO
 
 BASELINES = [

@@ -9,7 +9,7 @@ from torch import nn
 import depthguard as dg
 from depthguard.detectors.baselines.dropout import Thinning
 from depthguard.detectors.baselines.mc_dropout import McDropout
-from depthguard.models.classifier import input_gradient
+from depthguard.models.gradients import input_gradient
 
 
 @pytest.mark.parametrize("dropout", [nn.Dropout(0.3), nn.Dropout2d(0.3)])

@@ -8,11 +8,11 @@ from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
 
 from depthguard.detectors.fusion.combiner import shapley_values
-from depthguard.detectors.fusion.evidence import Evidence, Rows
 from depthguard.detectors.fusion.held_out import HeldOut
 from depthguard.detectors.fusion.mlp_ensemble import train_ensemble
 from depthguard.detectors.fusion.novelty import Novelty
-from depthguard.detectors.fusion.tails import TailProbability
+from depthguard.detectors.fusion.training_set import Evidence, Rows
+from depthguard.numerics.tails import TailProbability
 
 
 def rng(seed=0):

@@ -5,13 +5,13 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 
 import depthguard as dg
+from depthguard.api.guard import fitted
 from depthguard.attacks.problem import margin
 from depthguard.detectors.fusion import examples
 from depthguard.detectors.fusion.combiner import Combiner
-from depthguard.detectors.fusion.evidence import Evidence, Rows
 from depthguard.detectors.fusion.groups.counter import curvature_along
 from depthguard.detectors.fusion.renders.optimise import Optimiser
-from depthguard.guard.guard import fitted
+from depthguard.detectors.fusion.training_set import Evidence, Rows
 from depthguard.progress import reporting_to
 
 GROUPS = ["confidence", "depth", "texture", "views"]  # too few digits for the pixel network

@@ -8,7 +8,7 @@ from torch import nn
 
 import depthguard as dg
 from depthguard.adaptive.defence import Defence
-from depthguard.guard.guard import fitted
+from depthguard.api.guard import fitted
 from depthguard.models.backbones import as_input
 
 DETECTOR = "fusion:effort=quick,signals=confidence+texture+views+witness,doubt=0.25"

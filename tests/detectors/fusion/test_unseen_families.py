@@ -3,7 +3,7 @@
 import pytest
 
 import depthguard as dg
-from depthguard.guard.guard import fitted
+from depthguard.api.guard import fitted
 
 WITHHELD = ["patch", "sparse", "universal"]
 

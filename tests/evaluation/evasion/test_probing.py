@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 import depthguard as dg
+from depthguard.api.guard import fitted, guard_of
 from depthguard.data.loading import open_images
 from depthguard.evaluation.evasion import probing
-from depthguard.guard.guard import fitted, guard_of
 
 
 @pytest.fixture(scope="module")

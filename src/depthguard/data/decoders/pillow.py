@@ -169,8 +169,15 @@ def as_frame(picture: Image.Image) -> Frame:
     return turned(_upright_frame(picture, in_place=False), orientation)
 
 
+def is_tagged(picture: Image.Image) -> bool:
+    return _orientation(picture) != 1
+
+
 def _orientation(picture: Image.Image) -> int:
-    return picture.getexif().get(_ORIENTATION, 1)
+    """As ``exif_transpose`` finds it, to which a fraction or a float of the right value will do."""
+    value = picture.getexif().get(_ORIENTATION, 1)
+
+    return next((orientation for orientation in range(2, 9) if value == orientation), 1)
 
 
 def _upright_frame(picture: Image.Image, *, in_place: bool) -> Image.Image | Raster:

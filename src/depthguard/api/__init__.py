@@ -1,0 +1,1 @@
+"""The classes that users hold. Each is a thin caller of the guard's parts and of the pipeline."""
