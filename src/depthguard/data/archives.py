@@ -1,10 +1,9 @@
 """Zip and tar archives of image files. Nothing is unpacked to disk under a name that the archive chose."""
 
-import lzma
 import tarfile
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -21,14 +20,31 @@ _MOST_ENTRIES = 2_000_000
 _MOST_GROWTH = 100  # times the archive's size
 _ALWAYS_ALLOWED = 2**28  # bytes
 
-_DAMAGE = (OSError, EOFError, ValueError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
-_ENCRYPTED = 1  # a flag of zip's
+_LONGEST_HEADER = 2**16  # bytes of a name, or of what else a tar says of a member
+_MOST_PADDING = 2**24
+
+# Flags of zip's.
+_ENCRYPTED = 1
+_NAMED_IN_UTF_8 = 0x800
 
 
 class _Entry(NamedTuple):
     name: str
-    size: int
+    size: int  # with its header
     open: Callable[[], IO[bytes] | None] | None  # None for what is no plain file
+
+
+class _TarMember(tarfile.TarInfo):
+    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
+        """The library's hook for subclasses. It goes on to read a long name whole, however long."""
+        if self.type in b"LKxgX" and self.size > _LONGEST_HEADER:
+            raise DepthguardError(f"{archive.name!s} has a name of {self.size:,} bytes: do not trust it")
+
+        return super()._proc_member(archive)  # type: ignore[misc, no-any-return]
+
+
+def open_tar(path: Path) -> tarfile.TarFile:
+    return tarfile.open(path, tarinfo=_TarMember)
 
 
 def is_archive(path: Path) -> bool:
@@ -60,6 +76,9 @@ def iter_images(path: Path, strays: folders.Strays) -> Iterator[Encoded]:
     """In the archive's order. Each is named as if the archive were a folder."""
     try:
         for entry in _within_limits(path):
+            if entry.name.endswith("/"):
+                continue
+
             file = entry.open() if entry.open else None
             start = b"" if file is None else file.read(folders.SIGNATURE_BYTES)
 
@@ -67,9 +86,9 @@ def iter_images(path: Path, strays: folders.Strays) -> Iterator[Encoded]:
                 yield Encoded(start + file.read(), f"{path}/{entry.name.lstrip('/')}")
             else:
                 strays.add(Path(entry.name).name)
-    except DepthguardError:
+    except (DepthguardError, MemoryError):
         raise
-    except _DAMAGE as error:
+    except Exception as error:  # the libraries raise many kinds of error on damaged bytes
         raise DepthguardError(
             f"cannot read {path} as an archive ({first_line(error)}): copy it again"
         ) from error
@@ -101,20 +120,31 @@ def _zip_entries(path: Path) -> Iterator[_Entry]:
                 raise DepthguardError(f"{path} is compressed by another method than deflate: unpack it first")
 
             if not member.is_dir():
-                yield _Entry(
-                    member.filename.replace("\\", "/"), member.file_size, partial(archive.open, member)
-                )
+                name = _zip_name(member)
+                yield _Entry(name, len(name) + member.file_size, partial(archive.open, member))
+
+
+def _zip_name(member: zipfile.ZipInfo) -> str:
+    """macOS and Linux write UTF-8 without the flag for it, and the library then takes the code page 437."""
+    name = member.filename
+    if not member.flag_bits & _NAMED_IN_UTF_8:
+        with suppress(UnicodeError):
+            name = name.encode("cp437").decode()
+
+    return name.replace("\\", "/")
 
 
 def _tar_entries(path: Path) -> Iterator[_Entry]:
-    with tarfile.open(path) as archive:
+    """A folder's name ends in a slash."""
+    with open_tar(path) as archive:
         for member in archive:
-            if not member.isdir():
-                open_member = partial(archive.extractfile, member) if member.isfile() else None
-                yield _Entry(member.name.removeprefix("./"), member.size, open_member)
+            name = member.name.removeprefix("./") + "/" * member.isdir()
+            open_member = partial(archive.extractfile, member) if member.isfile() else None
+            yield _Entry(name, member.offset_data - member.offset + member.size, open_member)
 
-        # The library takes a damaged header for the end of the archive.
+        # The library takes a damaged or missing header for the end. A checksum comes after all the padding.
         assert archive.fileobj is not None
         archive.fileobj.seek(archive.offset)
-        if any(archive.fileobj.read(tarfile.BLOCKSIZE)):
-            raise tarfile.ReadError("a header is damaged")
+        rest = archive.fileobj.read(_MOST_PADDING)
+        if rest.strip(b"\0") or not tarfile.BLOCKSIZE <= len(rest) < _MOST_PADDING:
+            raise tarfile.ReadError("it is cut short, or a header is damaged")

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
+from depthguard.data.archives import open_tar
 from depthguard.data.folders import Strays, walk
 from depthguard.data.parts import Part
 from depthguard.errors import DepthguardError, first_line, warn
@@ -75,7 +76,7 @@ def _read_folder(folder: Path, split: str | None) -> list[Arrays]:
 def _read_tar(path: Path, split: str | None) -> list[Arrays]:
     contents = {}
     names = []
-    with tarfile.open(path) as archive:
+    with open_tar(path) as archive:
         for member in takewhile(lambda member: member.size < _CIFAR_BYTES, islice(archive, _CIFAR_ENTRIES)):
             name = PurePosixPath(member.name).name
             names.append(member.name)

@@ -37,6 +37,7 @@ READINGS_OF_A_FRAME = 7  # at most
 THREADS = min(os.cpu_count() or 1, 8)  # that decode at once
 
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_LONG_PATH = 255
 _LARGE_PIXELS = 30_000_000
 _large_picture_lock = threading.RLock()
 
@@ -139,7 +140,7 @@ def _name(source: Source | Image.Image, name: str | None) -> str:
     if isinstance(source, Encoded):
         return source.name
 
-    return str(source) if isinstance(source, str | os.PathLike) else "the image"
+    return str(source)[:_LONG_PATH] if isinstance(source, str | os.PathLike) else "the image"
 
 
 @contextmanager
@@ -214,6 +215,13 @@ def _content(file: Any) -> bytes:
         file.seek(position)
 
 
+def refuse_long_path(path: Path) -> None:
+    if len(str(path)) > _LONG_PATH and not os.path.exists(path):  # noqa: PTH110, never raises
+        raise DepthguardError(
+            f"there is no file {str(path)[:60]}…: text is taken for a path, so decode any base64 to bytes"
+        )
+
+
 def _opened(source: Source) -> AbstractContextManager[BinaryIO]:
     if isinstance(source, Encoded):
         return BytesIO(source.content)
@@ -221,6 +229,7 @@ def _opened(source: Source) -> AbstractContextManager[BinaryIO]:
         return nullcontext(source)
 
     path = Path(source)
+    refuse_long_path(path)
     if not path.is_file():  # opening a pipe would wait for ever
         raise DepthguardError("it is not a file" if path.exists() else "it does not exist; check the path")
 

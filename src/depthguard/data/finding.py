@@ -13,7 +13,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from depthguard.data import archives, datasets, folders, numpy_files, parquet, tables, tiny_imagenet
-from depthguard.data.files import Encoded, is_upload
+from depthguard.data.files import Encoded, is_upload, refuse_long_path
 from depthguard.data.imageset import ImageSet
 from depthguard.data.parts import Array, Part, Stack, no_images
 from depthguard.data.rows import as_image, is_picture, is_row, label_column, split_row
@@ -49,6 +49,9 @@ def find(data: Any, *, streaming: bool) -> Iterable[Part]:
 
 
 def _parts_at(path: Path, *, streaming: bool) -> Iterable[Part]:
+    refuse_long_path(path)
+    if folders.holds_picture(path):
+        return [Part([path])]
     if parquet.is_parquet(path):
         return parquet.stream_parquet(path) if streaming else [parquet.read_parquet(path)]
 
@@ -112,7 +115,7 @@ def iter_files(path: Path, strays: folders.Strays) -> Iterable[Path]:
     """For a scan: the files at a path, neither held in a list nor checked, so that each can fail alone."""
     if path.is_dir():
         return folders.walk(path, strays)
-    if path.suffix.lower() in tables.SUFFIXES:
+    if path.suffix.lower() in tables.SUFFIXES and not folders.holds_picture(path):
         return (entry.path for entry in tables.read_table(path))
 
     return [path]

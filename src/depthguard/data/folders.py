@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from PIL import Image
+
 from depthguard.data.parts import Part, TextLabels
 from depthguard.errors import DepthguardError, warn
 
@@ -109,6 +111,20 @@ def is_picture(name: str, start: bytes) -> bool:
 
     has_the_name = Path(name).suffix in SUFFIXES or name.endswith(".nii.gz")
     return bool(_SIGNATURE.match(start)) or (has_the_name and not start.startswith(_APPLE_DOUBLE))
+
+
+def holds_picture(path: Path) -> bool:
+    """Whether a service would open it as one. A sender can name it as an archive, and append one to it."""
+    start = _start_of(path)
+    if not start or is_picture("", start):
+        return bool(start)
+
+    try:
+        Image.open(path).close()
+    except Exception as error:
+        return isinstance(error, Image.DecompressionBombError)
+
+    return True
 
 
 def walk(folder: Path, strays: Strays, *, is_trusted: bool = False) -> Iterator[Path]:

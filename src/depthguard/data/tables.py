@@ -104,17 +104,21 @@ def _refuse_spreadsheet(table: Path) -> None:
 
 
 def _rows(file: TextIO, table: Path, extra: str | None) -> Iterator[ListedFile]:
-    """A table starts at the first line that is a header, or that starts with an image's path."""
+    """A table starts at its header. Only a list that has an image's path on its first line needs none."""
+    is_first = True
     for line, text in enumerate(iter(file.readline, ""), 1):
         for delimiter in _DELIMITERS:
             headings = _headings(next(csv.reader([text], delimiter=delimiter, skipinitialspace=True)))
             if any(heading in _FILE_HEADINGS for heading in headings):
                 return _entries(file, _Header(line, delimiter, headings), table, extra)
 
-        if extra is None and _PATH_AND_CLASS.fullmatch(text.strip()):
+        if is_first and extra is None and _PATH_AND_CLASS.fullmatch(text.strip()):
             return _bare_entries(enumerate(chain([text], file), line), table)
+        is_first &= not text.strip(_SEPARATORS)
 
-    raise DepthguardError(f"{table} has no header with a 'file' column: start it with the line file,label")
+    raise DepthguardError(
+        f"{table} has no header with a 'file' column: head the paths 'file', and the classes 'label'"
+    )
 
 
 def _bare_entries(lines: Iterable[tuple[int, str]], table: Path) -> Iterator[ListedFile]:

@@ -1,8 +1,10 @@
 """Running someone else's model and leaving it, and torch, as they were."""
 
+import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -25,6 +27,8 @@ _settings_lock = threading.RLock()  # torch's settings belong to the process, no
 @contextmanager
 def borrow(devices: Mapping[nn.Module, torch.device]) -> Iterator[None]:
     """Exclusive use of these models, in evaluation mode and with gradients available. It nests."""
+    _keep_forks_alive()
+
     with ExitStack() as undo:
         # Every thread locks in one order, and before it locks the settings, so that none waits in a circle.
         for model in sorted(devices, key=id):
@@ -35,6 +39,13 @@ def borrow(devices: Mapping[nn.Module, torch.device]) -> Iterator[None]:
                 _set_up(model, device, undo)
 
         yield
+
+
+@cache
+def _keep_forks_alive() -> None:
+    """OpenMP's threads are not forked. Once they have run, a child that asks for them waits for ever."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 def _set_up(model: nn.Module, device: torch.device, undo: ExitStack) -> None:

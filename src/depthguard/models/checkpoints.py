@@ -1,8 +1,10 @@
 """Weights from a file, without running any code that the file holds."""
 
 import re
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -18,34 +20,25 @@ _AVERAGED = re.compile(r"(?:\w*_)?(?:ema|swa|averaged)(?:_\w*)?", re.IGNORECASE)
 _AVERAGING_STEPS = "n_averaged"  # of torch's AveragedModel
 _COUNTER = "num_batches_tracked"  # batch norm's, which older checkpoints lack
 
-# What training loops save beside the weights: their options, scores, paths and times.
-_BYSTANDERS = (
-    "argparse.Namespace",
-    "types.SimpleNamespace",
-    "numpy.dtype",
-    "numpy.ndarray",
-    "numpy._core.multiarray.scalar",
-    "numpy._core.multiarray._reconstruct",
-    "numpy.core.multiarray.scalar",  # before NumPy 2
-    "numpy.core.multiarray._reconstruct",
-    "pathlib.PosixPath",
-    "pathlib.WindowsPath",
-    "pathlib._local.PosixPath",  # in Python 3.13
-    "pathlib._local.WindowsPath",
-    "datetime.date",
-    "datetime.datetime",
-    "datetime.timedelta",
-)
+_MOST_OBJECTS = 200  # kinds of object beside the weights
+_REFUSED = re.compile(r"Unsupported global: GLOBAL (\S+)")
 
 
 class _Skipped:
-    """Takes the place of each of those, so that not even their own code sees what the file holds."""
+    """Takes the place of what a training loop saved beside the weights, so that none of its code runs."""
 
     def __init__(self, *arguments: Any) -> None:
         pass
 
     def __setstate__(self, state: Any) -> None:
         pass
+
+
+class _AsDict:
+    """Likewise, for a kind of dict. Torch fills no others."""
+
+    def __new__(cls, *arguments: Any) -> Any:
+        return OrderedDict()
 
 
 class SeveralCopies(DepthguardError):
@@ -107,16 +100,17 @@ def _load(path: Path) -> Any:
     if path.suffix.lower() == ".safetensors":
         return load_file(path)
 
-    allowed = {_global_name(entry) for entry in torch.serialization.get_safe_globals()}
-    skipped: list[Any] = [(_Skipped, name) for name in _BYSTANDERS if name not in allowed]
-
-    with torch.serialization.safe_globals(skipped):
-        return torch.load(path, map_location="cpu", weights_only=True)
-
-
-def _global_name(entry: Any) -> str:
-    """What a pickle calls an entry of torch's list. The caller's own entries stay as they are."""
-    return entry[1] if isinstance(entry, tuple) else f"{entry.__module__}.{entry.__qualname__}"
+    # Torch names one object at a time that it will not make.
+    skipped: list[Any] = []
+    while True:
+        try:
+            with torch.serialization.safe_globals(skipped):
+                return torch.load(path, map_location="cpu", weights_only=True)
+        except UnpicklingError as error:
+            refused = _REFUSED.search(str(error))
+            if refused is None or len(skipped) == _MOST_OBJECTS:
+                raise
+            skipped.append((_AsDict if refused[1].lower().endswith("dict") else _Skipped, refused[1]))
 
 
 def _reason(error: Exception) -> str:
@@ -138,7 +132,21 @@ def _innermost(saved: Any, path: Path) -> Any:
             copies,
         )
 
+    copies = copies or [key for key, value in saved.items() if _is_state_dict(value)]
+    if len(copies) > 1:
+        raise DepthguardError(
+            f"{path} holds several state dicts ({', '.join(map(str, copies))}): name the model's, "
+            f"as in --weights {path}:{copies[0]}"
+        )
+
     return _innermost(saved[copies[0]], path) if copies else saved
+
+
+def _is_state_dict(value: Any) -> bool:
+    """Scores that are kept as tensors have no axes."""
+    tensors = list(value.values()) if isinstance(value, Mapping) else []
+
+    return all(map(torch.is_tensor, tensors)) and any(tensor.ndim for tensor in tensors)
 
 
 def _renamed(state: Mapping[str, Tensor], expected: list[str], path: Path) -> Mapping[str, Tensor]:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from depthguard.models.transformers_4 import state_in_old_order
+
 
 def fingerprint(model: nn.Module) -> str:
     """SHA-256 over the shapes and values of the model's state, in the model's order.
@@ -23,7 +25,10 @@ def has_fingerprint(model: nn.Module, expected: str) -> bool:
 
     # Guards of format version 1 left out the weights that a quantised layer packs.
     plain = [value for value in model.state_dict().values() if torch.is_tensor(value)]
-    return _digest(plain) == expected
+    if _digest(plain) == expected:
+        return True
+
+    return hasattr(model, "_weight_conversions") and _digest(state_in_old_order(model)) == expected
 
 
 def _unpacked(values: Iterable[Any]) -> Iterator[Tensor]:

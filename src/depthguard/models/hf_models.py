@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import Tensor
-
 from depthguard.errors import DepthguardError, first_line, import_extra
 from depthguard.models.classifier import Classifier
 from depthguard.models.hub_resizing import HfProcessor, to_bgr
@@ -17,6 +15,15 @@ from depthguard.models.preprocessing import Preprocessing
 
 # Plain attention has second derivatives, and keeps a config from naming a kernel to download.
 _MODEL_OPTIONS = {"trust_remote_code": False, "attn_implementation": "eager", "output_loading_info": True}
+# Backbones that the library has no classifier for, each with the class that runs it. MAE's own class hides
+# and shuffles patches at random, and its encoder is a plain ViT.
+_HEADLESS = {
+    "clip_vision_model": "AutoModel",
+    "dinov3_convnext": "AutoModel",
+    "dinov3_vit": "AutoModel",
+    "siglip_vision_model": "AutoModel",
+    "vit_mae": "ViTModel",
+}
 _HEAD = re.compile(r"classifier(\.\d+)?\.weight$")
 
 
@@ -27,15 +34,19 @@ def load_hf(name: str, *, trusts_logits: bool = False) -> Classifier:
     """
     transformers = import_extra("transformers", "hub")
 
-    with _loading(name, transformers):
-        head = _adapters_head(name, transformers)
-
     is_backbone = False
-    if head is None:
-        model, processor, is_backbone = _published(name, transformers, trusts_logits)
-    else:
-        with _loading(name, transformers):
-            model, processor = _adapted(name, transformers, n_classes=len(head))
+    with _loading(name, transformers):
+        if transformers.utils.find_adapter_config_file(name) is not None:
+            model, processor = _adapted(name, transformers)
+        else:
+            settings, _ = transformers.PretrainedConfig.get_config_dict(name)
+            _refuse_timm(name, settings)
+            if settings.get("model_type") in _HEADLESS:
+                return _headless(name, transformers, settings["model_type"])
+            if not trusts_logits:
+                _refuse_other_tasks(name, settings)
+
+            model, processor, is_backbone = _published(name, transformers)
 
     channels = getattr(model.config, "num_channels", 3)
     resize = HfProcessor(json.loads(processor.to_json_string()), "L" if channels == 1 else "RGB")
@@ -56,17 +67,10 @@ def load_hf(name: str, *, trusts_logits: bool = False) -> Classifier:
     return Classifier(model.float()).replace(preprocessing=preprocessing, outputs=outputs)
 
 
-def _published(name: str, transformers: Any, trusts_logits: bool) -> tuple[Any, Any, bool]:
+def _published(name: str, transformers: Any) -> tuple[Any, Any, bool]:
     """The model, its processor, and whether its head has no trained weights and was left out."""
-    with _loading(name, transformers):
-        settings, _ = transformers.PretrainedConfig.get_config_dict(name)
-    _refuse_timm(name, settings)
-    if not trusts_logits:
-        _refuse_other_tasks(name, settings)
-
-    with _loading(name, transformers):
-        model, report = transformers.AutoModelForImageClassification.from_pretrained(name, **_MODEL_OPTIONS)
-        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    model, report = transformers.AutoModelForImageClassification.from_pretrained(name, **_MODEL_OPTIONS)
+    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
 
     is_backbone = any("classifier" in key for key in report["missing_keys"])
     if not is_backbone:
@@ -80,43 +84,62 @@ def _published(name: str, transformers: Any, trusts_logits: bool) -> tuple[Any, 
     return model.get_submodule(body), processor, True
 
 
-def _adapters_head(name: str, transformers: Any) -> Tensor | None:
-    """The weights of a PEFT adapter's own head. None for any other model."""
-    if transformers.utils.find_adapter_config_file(name) is None:
-        return None
+def _headless(name: str, transformers: Any, kind: str) -> Classifier:
+    """A witness sees the model's pixels, so it needs no processor, and DINOv3's would need torchvision."""
+    model, report = getattr(transformers, _HEADLESS[kind]).from_pretrained(name, **_MODEL_OPTIONS)
+    _require_trained(name, [key for key in report["missing_keys"] if not key.startswith("pooler.")])
 
-    weights = import_extra("peft", "hub").load_peft_weights(name, device="cpu")
-    heads = [value for key, value in weights.items() if _HEAD.search(key) and value.ndim == 2]
+    settings, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name)
+    side = model.config.image_size
+    backbone = Classifier(model.float(), settings["image_mean"], settings["image_std"], size=side)
 
-    return heads[-1] if heads else None
+    return backbone.replace(outputs=Outputs(features=True))
 
 
-def _adapted(name: str, transformers: Any, n_classes: int) -> tuple[Any, Any]:
-    """The base model with the adapter merged in. Class names come only from a config beside the adapter."""
+def _adapted(name: str, transformers: Any) -> tuple[Any, Any]:
+    """The base model with a PEFT adapter merged in. The head is the adapter's, or else the base's."""
     peft = import_extra("peft", "hub")
-    base = peft.PeftConfig.from_pretrained(name).base_model_name_or_path
+    config = peft.PeftConfig.from_pretrained(name)
+    base = config.base_model_name_or_path
 
-    def has(file: str) -> bool:
-        return transformers.utils.has_file(name, file)
-
-    settings = transformers.PretrainedConfig.get_config_dict(name)[0] if has("config.json") else {}
-    names = settings.get("id2label") or {}
-    if len(names) != n_classes:
-        names = {index: f"LABEL_{index}" for index in range(n_classes)}
-
+    head = _adapters_head(name, transformers, peft)
     model, report = transformers.AutoModelForImageClassification.from_pretrained(
-        base,
-        id2label={int(index): label for index, label in names.items()},
-        num_labels=n_classes,
-        ignore_mismatched_sizes=True,
-        **_MODEL_OPTIONS,
+        base, **head, **_MODEL_OPTIONS
     )
-    _require_trained(base, [key for key in report["missing_keys"] if "classifier" not in key])
+    _require_trained(name, [key for key in report["missing_keys"] if not (head and "classifier" in key)])
 
-    home = name if has("preprocessor_config.json") else base
+    adapted = peft.PeftModel(model, config)
+    loaded = adapted.load_adapter(name, "default", torch_device="cpu")
+    if unmatched := [*loaded.unexpected_keys, *loaded.missing_keys]:
+        raise DepthguardError(
+            f"{len(unmatched)} weights of the adapter hf:{name} do not match {base}, such as {unmatched[0]}: "
+            "with the release of transformers that trained it, save merge_and_unload(), and give that folder"
+        )
+
+    home = name if transformers.utils.has_file(name, "preprocessor_config.json") else base
     processor = transformers.AutoImageProcessor.from_pretrained(home, trust_remote_code=False)
 
-    return peft.PeftModel.from_pretrained(model, name).merge_and_unload(), processor
+    return adapted.merge_and_unload(), processor
+
+
+def _adapters_head(name: str, transformers: Any, peft: Any) -> dict[str, Any]:
+    """The options that make room for it, if it has one. Class names come from a config beside the adapter."""
+    weights = peft.load_peft_weights(name, device="cpu")
+    heads = [value for key, value in weights.items() if _HEAD.search(key) and value.ndim == 2]
+    if not heads:
+        return {}
+
+    n_classes = len(heads[-1])
+    has_config = transformers.utils.has_file(name, "config.json")
+    names = transformers.PretrainedConfig.get_config_dict(name)[0].get("id2label") if has_config else None
+    if len(names or {}) != n_classes:
+        names = {index: f"LABEL_{index}" for index in range(n_classes)}
+
+    return {
+        "id2label": {int(index): label for index, label in dict(names or {}).items()},
+        "num_labels": n_classes,
+        "ignore_mismatched_sizes": True,
+    }
 
 
 def _require_trained(name: str, missing_keys: Iterable[str]) -> None:

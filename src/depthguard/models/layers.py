@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from depthguard.errors import DepthguardError
+from depthguard.models.transformers_4 import layer_named
 
 # Reduces a layer's output. It runs inside the hook, before an in-place operation can overwrite that
 # output, so it must return new tensors: `torch.clone` keeps the output as it is.
@@ -56,7 +57,7 @@ def tapping(
 
     with ExitStack() as undo:
         for name in taps:
-            undo.enter_context(model.get_submodule(name).register_forward_hook(partial(hook, name)))
+            undo.enter_context(layer_named(model, name).register_forward_hook(partial(hook, name)))
         yield tapped
 
 

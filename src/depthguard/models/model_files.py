@@ -12,6 +12,7 @@ from torch import nn
 from depthguard.errors import DepthguardError, first_line, import_extra
 from depthguard.models.classifier import Classifier
 
+_OTHER_FRAMEWORKS = (".h5", ".hdf5", ".keras", ".pb", ".tflite", ".mlmodel", ".msgpack", ".pdmodel")
 _EXPORTED_ENTRIES = {"archive_format", "serialized_exported_program.json"}
 
 
@@ -49,8 +50,6 @@ def load_torchscript(path: Path) -> nn.Module:
     """This runs the code in the file."""
     _require_file(path)
     entries = _entries(path)
-    if entries & _EXPORTED_ENTRIES:
-        raise _exported_program(path)
     if "constants.pkl" not in entries:
         raise DepthguardError(
             f"{path} is neither TorchScript nor named FILE.onnx: if it holds weights, give it as --weights, "
@@ -70,19 +69,9 @@ def load_torchscript(path: Path) -> nn.Module:
 def refuse_whole_model(path: Path) -> None:
     """For a file that was given as weights."""
     entries = _entries(path)
-    if entries & _EXPORTED_ENTRIES:
-        raise _exported_program(path)
-
     if "constants.pkl" in entries or path.suffix.lower() == ".onnx":
         form = "TorchScript" if entries else "ONNX"
         raise DepthguardError(f"{path} is a whole model in {form}: give it as --model, with no --weights")
-
-
-def _exported_program(path: Path) -> DepthguardError:
-    return DepthguardError(
-        f"{path} is a torch.export archive, which is not read: convert it with torch.onnx.export, or give "
-        "--model file.py:factory for a function that returns torch.export.load(path).module()"
-    )
 
 
 def _require_file(path: Path) -> None:
@@ -91,9 +80,23 @@ def _require_file(path: Path) -> None:
 
 
 def _entries(path: Path) -> set[str]:
-    """The names in an archive that torch wrote, without their folders."""
+    """The names in an archive that torch wrote, without their folders. Other kinds of model are refused."""
+    if path.suffix.lower() in _OTHER_FRAMEWORKS:
+        raise DepthguardError(
+            f"{path} is from another framework, such as Keras: convert it to ONNX, or give "
+            "--model file.py:factory for a function that loads it and returns its predict function"
+        )
+
     try:
         with zipfile.ZipFile(path) as archive:
-            return {name.rpartition("/")[2] for name in archive.namelist()}
+            entries = {name.rpartition("/")[2] for name in archive.namelist()}
     except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
         return set()
+
+    if entries & _EXPORTED_ENTRIES:
+        raise DepthguardError(
+            f"{path} is a torch.export archive, which is not read: convert it with torch.onnx.export, or "
+            "give --model file.py:factory for a function that returns torch.export.load(path).module()"
+        )
+
+    return entries

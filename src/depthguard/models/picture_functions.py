@@ -75,6 +75,12 @@ class MeasuredFunction:
 
         # If it depends on the picture's content, what lies beyond the range is no mere overshoot.
         is_plain = "black" in flats and torch.equal(values[0], black)
+        if by_colours and not is_plain:
+            speckled = _output(function, _strong_colours(mode)).flatten(1)
+            darkest, brightest = (speckled.flip(0) if gives_bgr else speckled).aminmax(dim=1)
+            black = black.minimum(darkest.view_as(black))
+            white = white.maximum(brightest.view_as(white))
+
         if (black == black[0]).all() and (white == white[0]).all():
             black, white = black[:1], white[:1]
 
@@ -212,6 +218,13 @@ def pattern_picture(size: Size, mode: str = "RGB") -> Image.Image:
     ramp = 64 * row // height + 64 * column // width
 
     return as_picture((noise + ramp) / 255).convert(mode)
+
+
+def _strong_colours(mode: str) -> Image.Image:
+    """Light and dark, with each channel often at an end of its range, at a scale that outlasts a resize."""
+    blocks = pattern_picture((12, 12)).point(lambda level: (0, 0, 255, level)[level % 4])
+
+    return blocks.resize(_PATTERN_SIZES[0][::-1], Image.Resampling.NEAREST).convert(mode)
 
 
 def _output(function: PictureFunction, picture: Image.Image) -> Tensor:

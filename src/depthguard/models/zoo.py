@@ -91,22 +91,23 @@ class CifarResNet(nn.Module):
         self.conv1 = nn.Conv2d(3, widths[0], 3, 1, 1, bias=False)
         self.bn1 = nn.BatchNorm2d(widths[0])
 
+        self.stages = [f"layer{number + 1}" for number in range(len(widths))]
+        self.head = head
+
         for stage, (inputs, width) in enumerate(pairwise((widths[0], *widths))):
             first = BasicBlock(inputs, width, 2 if stage else 1, projection)
             rest = [BasicBlock(width, width, 1, projection) for _ in range(blocks - 1)]
-            self.add_module(f"layer{stage + 1}", nn.Sequential(first, *rest))
+            self.add_module(self.stages[stage], nn.Sequential(first, *rest))
 
         self.pool = nn.AdaptiveAvgPool2d(1)
         self.add_module(head, nn.Linear(widths[-1], n_classes))
 
     def forward(self, x: Tensor) -> Tensor:
-        conv, norm, *body, head = self.children()
+        x = F.relu(self.bn1(self.conv1(x)), inplace=True)
+        for name in self.stages:
+            x = getattr(self, name)(x)
 
-        x = F.relu(norm(conv(x)), inplace=True)
-        for part in body:
-            x = part(x)
-
-        return head(x.flatten(1))
+        return getattr(self, self.head)(self.pool(x).flatten(1))
 
 
 def _head_name(state: State) -> str:

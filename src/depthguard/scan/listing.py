@@ -15,7 +15,7 @@ from depthguard.data.arrays import check_layout
 from depthguard.data.batch import Input
 from depthguard.data.files import MAX_BYTES, Encoded
 from depthguard.data.finding import iter_files, open_stack
-from depthguard.data.folders import Strays
+from depthguard.data.folders import Strays, holds_picture
 from depthguard.errors import DepthguardError
 from depthguard.models.preprocessing import Preprocessing
 from depthguard.scan.clients import is_table, read_clients
@@ -76,6 +76,9 @@ def list_inputs(
 
 
 def _list_path(path: Path, preprocessing: Preprocessing, strays: Strays) -> _Listing:
+    if holds_picture(path):
+        return _Listing(1, partial(_file_items, path))
+
     listing = _list_rows(path, preprocessing)
     if listing is None and archives.is_archive(path):
         count = sum(1 for _ in archives.iter_images(path, strays))

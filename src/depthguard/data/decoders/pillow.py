@@ -211,6 +211,10 @@ def _stored_layout(picture: Image.Image) -> str | None:
     codec, _, _, arguments = tiles[0]
     if codec not in _SLOW_CODECS or isinstance(arguments, str):
         return arguments if isinstance(arguments, str) else arguments[0]
+    if arguments[-1] < 255:  # Pillow scales the values up, and OpenCV does not
+        raise DepthguardError(
+            f"its white is {arguments[-1]}, which programs read differently; save it as PNG"
+        )
     if arguments[-1] != 2**16 - 1:
         return _STRETCHED
 

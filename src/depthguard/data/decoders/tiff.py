@@ -43,6 +43,8 @@ def choose_decoder(tiff: TiffFile, file: BinaryIO, channels: int | None) -> "Pag
 
     if not pages:
         raise ValueError("it has no pages")
+    for page in pages:
+        _refuse_faint_palette(page)
 
     if len(pages) > 1:
         axis = _axis_of_stacked_bands(tiff, channels)
@@ -98,6 +100,12 @@ class StackedBands:
         yield Raster.of(values, page.bitspersample, white_is_zero=page.photometric == PHOTOMETRIC.MINISWHITE)
 
 
+def _refuse_faint_palette(page: Any) -> None:
+    """Pillow reads a colour map with no value over 255 as black, and libtiff as one of 8 bits."""
+    if page.photometric == PHOTOMETRIC.PALETTE and 0 < page.colormap.max() <= 255:
+        raise DepthguardError("its colour map has 8 bits, which programs read differently; save it as PNG")
+
+
 def _axis_of_stacked_bands(tiff: TiffFile, channels: int | None) -> int | None:
     if len(tiff.series) != 1:
         return None
@@ -119,12 +127,13 @@ def _needs_tifffile(page: Any, channels: int | None) -> bool:
         return False
 
     is_deep = page.bitspersample > 8
+    is_premultiplied = EXTRASAMPLE.ASSOCALPHA in page.extrasamples
     if page.photometric == PHOTOMETRIC.RGB:
         has_other_bands = page.samplesperpixel > 4
     else:
         has_other_bands = page.samplesperpixel > 1
 
-    return is_deep or has_other_bands or channels not in (None, 1, 3)
+    return is_deep or is_premultiplied or has_other_bands or channels not in (None, 1, 3)
 
 
 def _suits_pillow(file: BinaryIO, pages: list[Any]) -> bool:
@@ -188,6 +197,10 @@ def _raster(values: np.ndarray, page: Any) -> Raster:
 def _not_premultiplied(values: np.ndarray, colours: int, alpha: int, bits: int) -> np.ndarray:
     white = 1 if values.dtype.kind == "f" else 2**bits - 1
     opacity = values[..., alpha, None].astype(np.float32) / white
+
+    # Pillow drops such colours, and OpenCV shows them. A lossy step may leave a level or two.
+    if (values[..., :colours] > (opacity + 2 / 255) * white).any():
+        raise DepthguardError("its colours exceed their premultiplied opacity; save it with straight alpha")
 
     straight = values.copy()
     straight[..., :colours] = (values[..., :colours] / opacity.clip(1e-9)).clip(max=white)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from depthguard.models.classifier import Classifier
 from depthguard.models.layers import first_tensor
+from depthguard.models.transformers_4 import layer_named
 from depthguard.numerics.noise import Noise
 
 _WHOLE_CHANNELS = nn.Dropout1d | nn.Dropout2d | nn.Dropout3d
@@ -60,7 +61,7 @@ class Thinning:
 
         with classifier.in_use(), ExitStack() as undo:
             for name in self.rates:
-                layer = classifier.model.get_submodule(name)
+                layer = layer_named(classifier.model, name)
                 undo.enter_context(layer.register_forward_hook(partial(hook, name)))
             logits = classifier(x.repeat(len(passes), 1, 1, 1))
 
