@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 import random
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +60,14 @@ def short_query_attacks():
         patch.setattr("depthguard.evaluation.evasion.probing._SMALL_QUERIES", 20)
         patch.setattr("depthguard.evaluation.evasion.probing._FULL_QUERIES", 20)
         patch.setattr("depthguard.adaptive.queries.rehearsal._ROUNDS", 1)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_sample_of_what_passes():
+    """A log draws it from the system's randomness."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("depthguard.pipeline.recorder._SAMPLED", 0)
         yield
 
 
@@ -183,3 +192,16 @@ def sample_photos(tmp_path_factory):
     for index, pixels in enumerate([flower, temple[:, 40:360], flower[90:346, 170:426]]):
         Image.fromarray(pixels).save(folder / f"{index}.png")
     return sorted(folder.iterdir())
+
+
+@pytest.fixture
+def browser():
+    """One window of Chromium, whose pages share their storage."""
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs chromium on the PATH")
+
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(
+            executable_path=program, args=["--disable-background-networking"]
+        ).new_context()

@@ -52,7 +52,11 @@ def test_the_marks_are_the_librarys(scan, cli, digit_guard, traffic):
 
     assert cli("review", "out.jsonl", "--out", "page")[0] == 0
     page = Path("page/index.html").read_text("utf-8")
-    assert page.count("marked image") == 24 and str(rows[-2]["cluster"]) in page and "=mallory" in page
+    assert (
+        page.split('id="probes"')[1].count("data-file") == 24
+        and str(rows[-2]["cluster"]) in page
+        and "=mallory" in page
+    )
 
 
 def test_a_parquet_table_names_clients_too(scan, traffic):

@@ -5,8 +5,9 @@ import pytest
 from PIL import Image
 
 from depthguard.data.arrays import to_uint8
-from depthguard.data.loading import open_images, stream_images
+from depthguard.data.loading import open_images, stream_batches
 from depthguard.errors import DepthguardError, DepthguardWarning
+from depthguard.models.classifier import for_shape
 
 TABLE = "file,label\nimages/b é.PNG,2\nimages/a.png,0\n"
 
@@ -61,8 +62,8 @@ def test_a_mismatch_is_an_error(tmp_path, small, names, cause):
 
 def test_checking_a_folder_ignores_what_its_subfolders_are_called(tmp_path, small):
     put(tmp_path, "monday/a.png", "loose.png")
-    classifier = small()
-    assert sum(map(len, stream_images(tmp_path, classifier))) == 2
+    classifier = for_shape(small(resize="stretch", size=8), (3, 8, 8))
+    assert sum(map(len, stream_batches(tmp_path, classifier))) == 2
 
 
 def test_mixed_sizes(tmp_path, small):

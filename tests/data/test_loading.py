@@ -14,18 +14,22 @@ from depthguard.data.imageset import ImageSet
 from depthguard.data.loading import (
     open_adversarial,
     open_images,
-    stream_images,
-    stream_readings,
+    stream_batches,
     with_ids,
     with_labels,
 )
 from depthguard.data.splits import shuffled, with_sources
 from depthguard.errors import DepthguardError, DepthguardWarning
+from depthguard.models.classifier import for_shape
 
 BYTES = np.random.default_rng(0).integers(0, 256, (5, 6, 8, 3), np.uint8)
 FLOATS = torch.from_numpy(BYTES).permute(0, 3, 1, 2) / 255
 LABELS = [3, 1, 4, 1, 5]
 PICTURES = [Image.fromarray(image) for image in BYTES]
+
+
+def stream_images(data, classifier):
+    return (batch.pixels for batch in stream_batches(data, for_shape(classifier, FLOATS.shape[1:])))
 
 
 class Items(Dataset):
@@ -96,8 +100,6 @@ def test_every_form_gives_the_same_images(small, form):
     assert torch.equal(images[torch.tensor([4, 0])].load(), FLOATS[[4, 0]])
     assert (None if images.labels is None else images.y.tolist()) == labels
     assert torch.equal(torch.cat(list(stream_images(data, classifier))), FLOATS)
-    batches = stream_readings(data, classifier.for_shape(images.shape))
-    assert torch.equal(torch.cat([batch.x for batch in batches]), FLOATS)
 
 
 def test_two_images_are_not_a_pair(small, tmp_path):
@@ -320,12 +322,12 @@ def test_hugging_face_datasets(small, hugging_face, tmp_path):
         DataLoader(hugging_face.with_format("torch"), 2),
         tmp_path / "test.parquet",
     ]
-    classifier = small().for_shape((3, 6, 8))
+    classifier = for_shape(small(), (3, 6, 8))
     for data in forms:
         images = open_images(data, classifier)
         assert torch.equal(images.load(), FLOATS)
         assert images.y.tolist() == LABELS
-        assert torch.equal(torch.cat([batch.x for batch in stream_readings(data, classifier)]), FLOATS)
+        assert torch.equal(torch.cat([batch.pixels for batch in stream_batches(data, classifier)]), FLOATS)
 
     with pytest.raises(DepthguardError, match=r"'train', 'test'.*splits, choose one"):
         open_images(datasets.DatasetDict(train=hugging_face, test=hugging_face), classifier)

@@ -23,7 +23,6 @@ from depthguard.detectors.fusion.groups import pixels
 from depthguard.export import run
 from depthguard.export.model_graphs import model_graphs
 from depthguard.export.runtime import Session
-from depthguard.export.verdicts import OUTPUTS
 from depthguard.guard.file.stored import StoredGuard, save_guard
 from depthguard.guard.verdicts import Verdicts
 from depthguard.models.backend import Source
@@ -189,7 +188,7 @@ def test_the_graph_is_standard_and_has_the_signature_that_triton_batches(fusion)
         "%p_value[DOUBLE, batch]",
         "%flagged[BOOL, batch]",
     ]
-    assert tuple(output.name for output in model.graph.output) == OUTPUTS
+    assert tuple(output.name for output in model.graph.output) == ("label", "score", "p_value", "flagged")
 
 
 def test_the_file_is_private_and_says_only_what_it_is(fusion):

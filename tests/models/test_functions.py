@@ -112,7 +112,7 @@ def test_values_are_the_models_and_gradients_the_stand_ins(net, x):
     assert torch.equal(classifier(x.clone().requires_grad_()), classifier(x))
     assert torch.allclose(gradient(classifier, x).flatten(1), other[1].weight[1] / 0.25)
 
-    classifier.stand_in = dg.Classifier(other, 0, 2)
+    classifier = dg.Classifier(as_function(net), 0.5, 0.25, stand_in=dg.Classifier(other, 0, 2))
     assert torch.allclose(gradient(classifier, x).flatten(1), other[1].weight[1] / 2)
 
 
@@ -197,10 +197,11 @@ def test_a_stand_in_for_another_task_is_refused(lenet, digits):
             )
 
 
-def test_an_untrained_stand_in_cannot_make_a_model_look_robust(lenet, digits):
+def test_an_untrained_stand_in_cannot_make_a_model_look_robust(lenet, digits, tmp_path):
     untrained = dg.Classifier(nn.Sequential(nn.Flatten(), nn.Linear(784, 10)))
-    guard = dg.Guard(dg.Classifier(as_function(lenet.model)), "softmax").fit(digits[0][:100])
-    guard.classifier.stand_in = fitted(guard).classifier.stand_in = untrained
+    function = as_function(lenet.model)
+    dg.Guard(dg.Classifier(function), "softmax").fit(digits[0][:100]).save(tmp_path / "guard")
+    guard = dg.Guard.load(tmp_path / "guard", dg.Classifier(function, stand_in=untrained))
     images = digits[0][200:328]
 
     for run in (dg.attack, dg.attack_guard):

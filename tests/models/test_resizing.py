@@ -195,7 +195,7 @@ def test_what_cannot_be_right_is_refused(options, cause):
         ({"preprocess": letterbox}, {"resize": "letterbox"}, "--preprocess"),
         (
             {"preprocess": letterbox},
-            {"preprocess": lambda picture: letterbox(picture)[..., ::-1]},
+            {"preprocess": lambda picture: letterbox(picture)[:, ::-1]},
             "other pixels",
         ),
         ({"resize": "crop"}, {"resize": "stretch"}, "'crop, bilinear', not 'stretch, bilinear'"),

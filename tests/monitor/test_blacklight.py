@@ -2,6 +2,7 @@ import numpy as np
 import torch
 
 from benchmarks._blacklight import Blacklight, Fingerprinter
+from depthguard.api.guard import fitted
 from depthguard.api.monitor import monitor_of
 from depthguard.monitor.basis import Basis
 
@@ -23,7 +24,7 @@ def test_a_fingerprint_is_the_highest_hashes_of_the_salted_windows():
 
 
 def test_it_marks_variants_and_repeats_but_not_other_images(small_guard, probes):
-    monitor = monitor_of(small_guard, Blacklight(Basis.of(small_guard)))
+    monitor = monitor_of(small_guard, Blacklight(Basis.of(fitted(small_guard))))
     images = np.random.randint(256, size=(50, 28, 28, 1), dtype=np.uint8)
 
     assert not monitor.check(images).probing.any()

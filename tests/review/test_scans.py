@@ -32,7 +32,8 @@ def test_the_gallery_holds_the_flagged_images(cli, digit_guard, digit_guard_file
     assert "1 more rows have no verdict" in page and "more than the promise" in page
     assert f"From row 51: {flagged[50:100].sum()} of 50" in page
 
-    shown = [Image.open(BytesIO(base64.b64decode(uri))) for uri in re.findall('base64,([^"]+)', page)]
+    uris = re.findall('base64,([^"]+)" alt="flagged', page)
+    shown = [Image.open(BytesIO(base64.b64decode(uri))) for uri in uris]
     expected = [x.tobytes() for x in images[flagged]]
     assert sorted(picture.convert("L").tobytes() for picture in shown) == sorted(expected)
 

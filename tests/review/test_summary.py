@@ -19,4 +19,4 @@ def test_a_year_in_any_order_is_counted_by_the_week():
     assert [count.images for count in periods.values()] == np.histogram(times, weeks)[0].tolist()
     assert sum(count.flagged for count in periods.values()) == (p_values <= 0.1).sum()
     assert summary.p_values == np.histogram(p_values, 20, (0, 1))[0].tolist()
-    assert [entry.p_value for entry in summary.shown()] == np.sort(p_values)[:5].tolist()
+    assert [entry.p_value for entry in summary.shown() if entry.flagged] == np.sort(p_values)[:5].tolist()

@@ -11,8 +11,8 @@ from PIL import Image
 
 from depthguard.data import log_files
 from depthguard.errors import DepthguardError
+from depthguard.pipeline.kept_files import Kept
 from depthguard.pipeline.log import VerdictLog
-from depthguard.serving import verdict_log
 
 MARKUP = "<img src=x onerror=alert(1)>&{{1+1}}"
 
@@ -45,7 +45,7 @@ def test_a_line_for_each_verdict_and_the_flagged_pixels(
     assert began <= datetime.fromisoformat(lines[0]["time"]) <= datetime.now(UTC)
 
     kept = {path.stem: path for path in (tmp_path / "images").iterdir() if path.suffix != ".json"}
-    assert kept.keys() == {line["sha256"] for line in lines if line["flagged"]}
+    assert kept.keys() == {line["sha256"] for line in lines if line["flagged"] or line["disputed"]}
     np.testing.assert_array_equal(np.load(kept[lines[-1]["sha256"]]), floats)
     np.testing.assert_array_equal(Image.open(kept[lines[0]["sha256"]]), images[0, :, :, 0])
     assert kept[lines[0]["sha256"]].stat().st_mode & 0o077 == 0
@@ -55,22 +55,26 @@ def test_the_oldest_files_make_room(tmp_path):
     (tmp_path / "images").mkdir()
     (tmp_path / "images/mine.png").write_text("not the service's")
 
-    log = VerdictLog(tmp_path, line_limit=200_000, image_limit=100_000)
+    log = VerdictLog(tmp_path, log_mb=1, log_images_mb=1)
     log.open()
     log.start_flushing()
-    for number in range(3000):
+    for number in range(9000):
         log.add_line({"number": number, "text": "x" * 200})
     for number in range(100):
-        log.add_image(f"{number:064}", np.full((2, 8, 8), number / 1000, np.float32), may_be_png=True)
+        log.add_image(
+            Kept(f"{number:064}", "flagged", None),
+            np.full((2, 8, 8), number / 1000, np.float32),
+            may_be_png=True,
+        )
     log.close()
 
     numbers = [line["number"] for line in lines_in(tmp_path)]
-    assert numbers == list(range(numbers[0], 3000))
-    assert 120_000 < sum(path.stat().st_size for path in log_files.segments(tmp_path)) <= 200_000
+    assert numbers == list(range(numbers[0], 9000))
+    assert 600_000 < sum(path.stat().st_size for path in log_files.segments(tmp_path)) <= 2**20
 
     assert (tmp_path / "images/mine.png").exists()
     kept = [int(path.stem) for path in (tmp_path / "images").glob("*.npy")]
-    assert 99 in kept and 0 not in kept and 20 <= len(kept) <= 100_000 // 4096
+    assert 99 in kept and 0 not in kept and 20 <= len(kept) <= 2**20 // 4096
 
 
 def test_a_line_that_a_kill_tore_is_cut_at_the_next_start(tmp_path):
@@ -78,7 +82,7 @@ def test_a_line_that_a_kill_tore_is_cut_at_the_next_start(tmp_path):
     torn.write_text('{"number": 1}\n{"num')
     os.utime(torn, (1, 1))
 
-    log = VerdictLog(tmp_path, 2**20, 2**20)
+    log = VerdictLog(tmp_path, 1, 1)
     log.open()
     log.start_flushing()
     log.add_line({"number": 2})
@@ -115,7 +119,7 @@ def test_a_full_disk_loses_lines_and_no_answer(start, infer, images, agree, tmp_
 def test_a_disk_that_hangs_delays_no_answer(start, infer, images, tmp_path, monkeypatch):
     moving = threading.Event()
     monkeypatch.setattr(VerdictLog, "_append", lambda *_: moving.wait(60))
-    monkeypatch.setattr(verdict_log, "_MOST_LINES", 10)
+    monkeypatch.setattr("depthguard.pipeline.log._MOST_LINES", 10)
     client = start(log=tmp_path)
 
     for _ in range(4):
@@ -130,7 +134,7 @@ def test_a_log_that_is_no_folder_is_refused(start, tmp_path):
         start(log=tmp_path / "file")
 
 
-def test_the_review_of_a_log_in_a_browser(serve, explained_guard, cli, images, pngs, tmp_path):
+def test_the_review_of_a_log_in_a_browser(browser, serve, explained_guard, cli, images, pngs, tmp_path):
     with serve(explained_guard, log=tmp_path / "log", client_header="X-Client-Id") as client:
         files = [("file", (f"{row}{MARKUP}", png)) for row, png in enumerate(pngs)]
         client.post("/check", files=files, headers={"X-Client-Id": f"{MARKUP}!", "X-Request-Id": "x" * 300})
@@ -142,29 +146,24 @@ def test_the_review_of_a_log_in_a_browser(serve, explained_guard, cli, images, p
     assert status == 0 and f"{verdicts.flagged.sum()} of 64" in out
     assert cli("review", tmp_path / "log", "--out", tmp_path / "page", "--since", "2999-01-01")[0] == 2
 
-    playwright = pytest.importorskip("playwright.sync_api")
-    program = shutil.which("chromium") or shutil.which("google-chrome")
-    if not program:
-        pytest.skip("needs chromium on the PATH")
-
     address = (tmp_path / "page/index.html").as_uri()
     requested = []
-    with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=program, args=["--disable-background-networking"])
-        page = browser.new_page()
-        page.on("request", lambda request: requested.append(request.url))
-        page.goto(address)
+    page = browser.new_page()
+    page.on("request", lambda request: requested.append(request.url))
+    page.goto(address)
 
-        assert [url for url in requested if not url.startswith("data:")] == [address]
-        assert page.locator("img").count() == page.locator(".exhibit").count() == verdicts.flagged.sum()
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth == 28)")
-        assert page.locator("#timeline .plot i.over").first.bounding_box()["height"] > 100
-        assert "1 more lines are damaged" in page.inner_text("#verdict")
+    assert [url for url in requested if not url.startswith("data:")] == [address]
+    assert page.get_by_alt_text("flagged image").count() == verdicts.flagged.sum()
+    assert page.evaluate(
+        "[...document.querySelectorAll('.open img')].every(image => image.naturalWidth == 28)"
+    )
+    assert page.locator("#timeline .plot i.over").first.bounding_box()["height"] > 100
+    assert "1 more lines are damaged" in page.inner_text("article")
 
-        caption = page.locator(".exhibit").first.inner_text()
-        for expected in (f"<b>{verdicts.label[0]}</b>", f"0{MARKUP}", f"{MARKUP}!", "<i>bright", "0.0033"):
-            assert expected in caption
+    caption = page.locator(".exhibit").first.inner_text()
+    for expected in (f"<b>{verdicts.label[0]}</b>", f"0{MARKUP}", f"{MARKUP}!", "<i>bright", "1 in 301"):
+        assert expected in caption
 
-        for width in (1280, 360):
-            page.set_viewport_size({"width": width, "height": 800})
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
+    for width in (1280, 360):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width

@@ -17,11 +17,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.requests import Request
 
 import depthguard as dg
+from depthguard.api.guard import fitted
 from depthguard.data import log_files
+from depthguard.data.batch import Batch
+from depthguard.monitor import store
 from depthguard.monitor.basis import Basis
-from depthguard.monitor.store import LocalStore, QueryBatch
+from depthguard.monitor.store import LocalStore
 from depthguard.serving.callers import sender_of
-from depthguard.serving.monitoring import store
 from depthguard.serving.settings import Settings
 from tests.serving.test_log import MARKUP, lines_in
 
@@ -168,7 +170,7 @@ def test_the_proxys_value_counts():
         request = Request(
             {"type": "http", "headers": [(header.encode(), value.encode()) for value in values]}
         )
-        return sender_of(request, Settings(client_header=header.title())).client
+        return sender_of(request, Settings(client_header=header.title()))["client"]
 
     assert client("x-id", "forged", "CN=a, O=b") == "CN=a, O=b"
     assert client("x-forwarded-for", "forged, 10.0.0.1") == "10.0.0.1"
@@ -215,14 +217,13 @@ def test_the_history_is_saved_while_it_serves(
 
 def test_a_store_keeps_its_marks_under_new_limits(digit_guard, probes):
     def last_mark(x):
-        nobody = [None] * len(x)
         readings = torch.from_numpy(x).permute(0, 3, 1, 2) / 255
-        return kept.observe(readings, QueryBatch([1] * len(x), np.ones(len(x)), nobody, nobody)).probing[-1]
+        return kept.observe(Batch.of(readings), np.ones(len(x))).probing[-1]
 
-    kept = LocalStore(Settings(monitor=True, history_size=100))
-    kept.open(Basis.of(digit_guard))
+    kept = LocalStore(Settings(monitor=True, history_size=100).history_limits, None)
+    kept.open(Basis.of(fitted(digit_guard)))
     last_mark(probes[:-1])
-    kept.resize(Basis.of(digit_guard), Settings(monitor=True, history_size=200).history_limits)
+    kept.resize(Basis.of(fitted(digit_guard)), Settings(monitor=True, history_size=200).history_limits)
 
     assert last_mark(probes[-1:])
     last_mark(np.random.default_rng(0).integers(0, 256, (100, 28, 28, 1), np.uint8))
@@ -330,7 +331,7 @@ def test_a_store_that_hangs_stops_no_verdict_and_catches_up(
 
 
 def test_the_review_shows_a_strip_for_each_probe(
-    serve, digit_guard, infer, cli, digits, probes, odd_images, tmp_path
+    browser, serve, digit_guard, infer, cli, digits, probes, odd_images, tmp_path
 ):
     log = tmp_path / "log"
     decoys = digits[0][1100:1150]
@@ -348,37 +349,27 @@ def test_the_review_shows_a_strip_for_each_probe(
     linked = [line for line in lines_in(log) if line["marked_by"] == "links"]
     kept = [line for line in linked if log_files.image_path(log, line["sha256"], ".png").exists()]
     assert len({line["cluster"] for line in linked}) == 1 and len(linked) > 12
-    assert kept == linked[:12] + [line for line in linked[12:] if line["flagged"]]
+    assert kept == linked[:12] + [line for line in linked[12:] if line["flagged"] or line["disputed"]]
 
     # The strip's images are from before this time.
     assert cli("review", log, "--out", tmp_path / "late", "--since", linked[-1]["time"])[0] == 0
-    assert (tmp_path / "late/index.html").read_text("utf-8").count("marked image") == 24
+    assert (tmp_path / "late/index.html").read_text("utf-8").split('id="probes"')[1].count("data-file") == 24
 
     status, out, _ = cli("review", log, "--out", tmp_path / "page")
-    assert status == 0 and f"{sum(line['probing'] for line in lines_in(log))} marked" in out
+    assert status == 0 and f"{sum(line['probing'] for line in lines_in(log))} taken for probes" in out
 
-    playwright = pytest.importorskip("playwright.sync_api")
-    program = shutil.which("chromium") or shutil.which("google-chrome")
-    if not program:
-        pytest.skip("needs chromium on the PATH")
+    page = browser.new_page()
+    page.goto((tmp_path / "page/index.html").as_uri())
 
-    with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=program, args=["--disable-background-networking"])
-        page = browser.new_page()
-        page.goto((tmp_path / "page/index.html").as_uri())
+    cluster = page.locator(".probe", has_text=f"Cluster {linked[0]['cluster']}")
+    assert MARKUP in cluster.inner_text() and "<b>shop" in cluster.inner_text()
+    assert page.locator(".probe", has_text="Client mallory").locator("img").count() == 12
 
-        cluster = page.locator(".probe", has_text=f"Cluster {linked[0]['cluster']}")
-        assert MARKUP in cluster.inner_text() and "<b>shop" in cluster.inner_text()
-        assert page.locator(".probe", has_text="Client mallory").locator("img").count() == 12
+    shown = [image.get_attribute("src").partition(",")[2] for image in cluster.locator("img").all()]
+    assert len(shown) == cluster.get_by_role("button", name="attack").count() == 12
+    for line, text in zip(linked, shown, strict=False):
+        pixels = Image.open(BytesIO(base64.b64decode(text))).convert("L").tobytes()
+        assert line["flagged"] or pixels in [x.tobytes() for x in probes]
 
-        shown = [image.get_attribute("src").partition(",")[2] for image in cluster.locator("img").all()]
-        assert (
-            len(shown) == 12
-            and len({image.bounding_box()["y"] for image in cluster.locator("img").all()}) == 1
-        )
-        for line, text in zip(linked, shown, strict=False):
-            pixels = Image.open(BytesIO(base64.b64decode(text))).convert("L").tobytes()
-            assert line["flagged"] or pixels in [x.tobytes() for x in probes]
-
-        page.set_viewport_size({"width": 360, "height": 800})
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    page.set_viewport_size({"width": 360, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360

@@ -16,13 +16,15 @@ def review(
         Path, typer.Argument(metavar="LOG_DIR|SCAN_FILE", help="From `serve --log` or `scan --out`.")
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for index.html.")],
-    most: Annotated[int, typer.Option(min=0, help="Flagged images to show.")] = 200,
+    most: Annotated[
+        int, typer.Option(min=0, help="Flagged images to show, and as many disputed ones.")
+    ] = 200,
     since: Annotated[
         str | None, typer.Option(metavar="TIME", help="Read a log from this time, in UTC: 2026-03-01T14:00.")
     ] = None,
     fpr: Annotated[float | None, typer.Option(help="The rate that a scan ran at.")] = None,
 ) -> None:
-    """Show what a guard flagged, as one static page."""
+    """Show what a guard flagged and disputed, as a page on which to mark it."""
     from depthguard.review.page import write_review
 
     if out.is_file():
@@ -34,5 +36,5 @@ def review(
     summary = write_review(source, page, most=most, since=since, fpr=fpr)
 
     total = summary.total
-    marks = f", and {summary.probes.marked:,} marked as probing" if summary.probes.monitored else ""
+    marks = f", and {summary.probes.marked:,} taken for probes" if summary.probes.monitored else ""
     say(f"Wrote {page}: {total.flagged:,} of {total.images:,} images were flagged{marks}.")

@@ -3,22 +3,19 @@
 from torch import Tensor
 
 from depthguard.data.imageset import ImageSet
-from depthguard.data.loading import predictions
 from depthguard.errors import warn
 from depthguard.models.classifier import Classifier
 
-_IMAGES_CLASSIFIED = 1000
 _NEARLY_ALL = 0.95
 _FEWEST_IMAGES = 20  # fewer may lack a class by chance
 
 
-def warn_of_few_classes(images: ImageSet, classifier: Classifier) -> None:
-    """``images`` are shuffled. Where they have no labels, the model's predictions stand in."""
+def warn_of_few_classes(images: ImageSet, predicted: Tensor, classifier: Classifier) -> None:
+    """Where the images have no labels, the model's predictions stand in."""
     if len(images) < _FEWEST_IMAGES:
         return
 
     n_classes = classifier.profile(images.shape).n_classes
-    predicted = predictions(images[:_IMAGES_CLASSIFIED], classifier)
     classes = predicted if images.labels is None else images.labels
 
     commonest = int(predicted.mode().values)

@@ -82,9 +82,10 @@ def fit_guard(
         feedback = feedback and apart_from_calibration(feedback, split)
 
         # What may be wrong with the models shows before the long work.
-        facts = _model_facts(model, split.calibration)
+        predicted = predictions(split.calibration, model)
+        facts = _model_facts(model, split.calibration, predicted)
         _warn_of_low_accuracy(facts)
-        warn_of_few_classes(split.calibration, model)
+        warn_of_few_classes(split.calibration, predicted, model)
         check_gradient_source(model, split.fitting[:SAMPLE_SIZE].batches(model))
         model, witness_facts = _with_witness_settled(model, split, earlier)
 
@@ -166,12 +167,12 @@ def _with_witness_settled(
 
     if not witness.outputs.features:
         check_agreement(model, witness, split.fitting)
-        return model, _model_facts(witness, split.calibration)
+        return model, _model_facts(witness, split.calibration, predictions(split.calibration, witness))
 
     if earlier is not None and earlier.record.witness is not None:
         backbone = for_shape(witness, earlier.record.witness.preprocessing.shape)
     else:
-        backbone = sized_backbone(model, witness, split.reference)
+        backbone = sized_backbone(witness, model.preprocessing.shape)
 
     return model.replace(witness=backbone), ModelFacts.of(backbone, accuracy=None)
 
@@ -254,10 +255,8 @@ def _make_cache(folder: Path) -> None:
         ) from error
 
 
-def _model_facts(classifier: Classifier, images: ImageSet) -> ModelFacts:
-    accuracy = None
-    if images.labels is not None:
-        accuracy = float((predictions(images, classifier) == images.labels).float().mean())
+def _model_facts(classifier: Classifier, images: ImageSet, predicted: Tensor) -> ModelFacts:
+    accuracy = None if images.labels is None else float((predicted == images.labels).float().mean())
 
     return ModelFacts.of(classifier, accuracy)
 

@@ -8,15 +8,12 @@ import torch
 from torch import Tensor
 
 from depthguard.data.imageset import ImageSet
-from depthguard.data.loading import predictions, with_labels
+from depthguard.data.loading import predictions
 from depthguard.errors import DepthguardError, warn
-from depthguard.models.backbones import as_input
 from depthguard.models.classifier import Classifier, for_shape
 from depthguard.models.fingerprint import fingerprint
 from depthguard.models.patterns import answers_alike, pattern_logits
-from depthguard.models.precision import for_training
 from depthguard.models.preprocessing import Shape
-from depthguard.numerics.linear_head import cross_validated_accuracy
 
 _MOST_IMAGES = 500
 _LEAST_AGREEMENT = 0.2  # of the way from chance to always; a robust witness is often much less accurate
@@ -24,10 +21,11 @@ _FEWEST_IN_CLASS = 5  # images, to tell that a class has another number
 _MOSTLY = 2 / 3
 
 _FEWEST_FEATURES = 32  # fewer are more likely the logits of other classes
-_SIDES = (56, 84, 112, 168, 224)  # of a backbone's input. Each costs about twice the one before
-_LARGEST_USUAL_SIDE = 112  # unless the model's own is larger
-_IMAGES_FOR_SIZE = 600
-_ACCURACY_TO_SPARE = 0.015
+
+# The side of a backbone's input. At 84 px, DINOv2 lost much of what it catches, and at 112 it gained nothing.
+_SMALLEST_SIDE = 98
+_SHARE_OF_THE_MODELS = 0.75
+_PATCH = 14
 
 
 def paired(classifier: Classifier, witness: Classifier) -> Classifier:
@@ -63,32 +61,17 @@ def is_a_backbone(witness: Classifier, shape: Shape, n_classes: int) -> bool:
     return False
 
 
-def sized_backbone(classifier: Classifier, backbone: Classifier, reference: ImageSet) -> Classifier:
-    """At the smallest input size whose linear head is about as accurate as that of any larger one."""
-    own_size = backbone.preprocessing.size or reference.shape[1:]
+def sized_backbone(backbone: Classifier, models_shape: Shape) -> Classifier:
+    """At a small input size if it takes one, and else at its own."""
+    own_size = backbone.preprocessing.size or models_shape[1:]
     channels = backbone.input_channels
     if not _takes(backbone, (channels, *own_size)):
-        channels = reference.shape[0]
+        channels = models_shape[0]
 
-    sides = [side for side in _SIDES if side <= max(_LARGEST_USUAL_SIDE, *reference.shape[1:])]
-    shapes = [(channels, side, side) for side in sides if _takes(backbone, (channels, side, side))]
-    if len(shapes) < 2 or not len(reference):
-        return for_shape(backbone, shapes[-1] if shapes else (channels, *own_size))
+    side = max(_PATCH * round(_SHARE_OF_THE_MODELS * max(models_shape[1:]) / _PATCH), _SMALLEST_SIDE)
+    is_usable = _takes(backbone, (channels, side, side))
 
-    images = with_labels(reference[:_IMAGES_FOR_SIZE], classifier)
-    labels = images.y.to(classifier.device)
-    n_classes = classifier.profile(images.shape).n_classes
-
-    def accuracy(shape: Shape) -> float:
-        description = f"Trying the witness at {shape[1]} px"
-        quick = for_training(for_shape(backbone, shape))
-        features = images.map(lambda x: quick(as_input(x, shape)), classifier, description)
-        return cross_validated_accuracy(features, labels, n_classes)
-
-    accuracies = {shape: accuracy(shape) for shape in shapes}
-    enough = max(accuracies.values()) - _ACCURACY_TO_SPARE
-
-    return for_shape(backbone, next(shape for shape in shapes if accuracies[shape] >= enough))
+    return for_shape(backbone, (channels, side, side) if is_usable else (channels, *own_size))
 
 
 def _takes(backbone: Classifier, shape: Shape) -> bool:

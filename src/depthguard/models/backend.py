@@ -94,7 +94,10 @@ class Backend:
                 returned, layers = self.module.read(inputs, taps.keys())
                 tapped = {name: taps[name](output) for name, output in layers.items()}
             else:
-                precision = torch.autocast(inputs.device.type, torch.bfloat16, enabled=self.in_bfloat16)
+                # Torch's cache of the casts would outlast a step of training, as ``borrow`` holds it open.
+                precision = torch.autocast(
+                    inputs.device.type, torch.bfloat16, self.in_bfloat16, cache_enabled=False
+                )
                 with precision, tapping(self.module, taps, shapes) as tapped:
                     returned = self.module(inputs)
 

@@ -12,7 +12,7 @@ from depthguard.cache import digest
 from depthguard.errors import DepthguardError
 from depthguard.models.classifier import Classifier
 
-_RANK = 32
+_RANK = 64
 
 
 @dataclass

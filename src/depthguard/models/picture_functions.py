@@ -60,7 +60,7 @@ class MeasuredFunction:
                 if not by_colours or (colour == _COLOURS[-1] and not flats):
                     raise
 
-        gives_bgr = "red" in flats and "blue" in flats and _is_reversed(flats["red"], flats["blue"])
+        gives_bgr = "red" in flats and "lime" in flats and _is_reversed(flats["red"], flats["lime"])
         values = torch.stack(list(flats.values()))
         values = values.flip(1) if gives_bgr else values
 
@@ -267,8 +267,11 @@ def _as_planes(values: np.ndarray) -> np.ndarray:
     return image.astype(np.float32, order="C")
 
 
-def _is_reversed(red: Tensor, blue: Tensor) -> bool:
-    return len(red) == 3 and bool(red[2] > blue[2] and blue[0] > red[0])
+def _is_reversed(red: Tensor, green: Tensor) -> bool:
+    """These two differ in the green channel, and in the red one, wherever that is."""
+    change = (red - green).abs()
+
+    return len(change) == 3 and bool(change[2] > change[0])
 
 
 def _centre(image: Tensor) -> Tensor:

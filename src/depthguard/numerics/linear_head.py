@@ -41,15 +41,3 @@ class LinearHead:
 
     def __call__(self, features: Tensor) -> Tensor:
         return features @ self.weight + self.bias
-
-
-def cross_validated_accuracy(features: Tensor, labels: Tensor, n_classes: int) -> float:
-    """For rows in a random order."""
-    folds = torch.arange(len(labels), device=labels.device) % _FOLDS
-
-    right = 0
-    for fold in folds.unique():
-        head = LinearHead.fit(features[folds != fold], labels[folds != fold], n_classes)
-        right += int((head(features[folds == fold]).argmax(1) == labels[folds == fold]).sum())
-
-    return right / len(labels)

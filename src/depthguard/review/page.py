@@ -2,9 +2,9 @@
 
 import base64
 import hashlib
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+import secrets
+from collections.abc import Iterable
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from importlib.resources import files
@@ -13,24 +13,16 @@ from pathlib import Path
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 from depthguard.atomic import replacing
-from depthguard.data import log_files
 from depthguard.errors import DepthguardError
 from depthguard.evaluation import metrics
 from depthguard.numerics.conformal import check_rate
-from depthguard.review import pictures
+from depthguard.review.cards import cards_of
+from depthguard.review.pictures import logged_pictures, logged_pixels, scanned_pictures
 from depthguard.review.sources import Placed, read_log, read_scan, timestamp
 from depthguard.review.summary import Summary, Timeline
 
-_SIGNALS_SHOWN = 3
-_COPIES = "files"  # beside the page: images that a log may yet delete, or that have no file of their own
-
-
-@dataclass(frozen=True)
-class ShownRow:
-    entry: Placed
-    thumbnail: str | None  # a URI
-    signals: dict[str, float]  # those that raised the score most
-    file: Path | None  # what a mark names
+_COPIES = "files"  # beside the page, since a log deletes old images
+_ID = ".id"  # in that folder. The browser keeps the marks under it, wherever the folder goes
 
 
 def write_review(source: Path, page: Path, *, most: int, since: str | None, fpr: float | None) -> Summary:
@@ -41,14 +33,15 @@ def write_review(source: Path, page: Path, *, most: int, since: str | None, fpr:
     if not is_log and since is not None:
         raise DepthguardError("a scan's output has no times: leave --since out")
 
+    read = partial(read_log if is_log else read_scan, source)
+    start = _start(since)
     if is_log:
-        summary = Summary(Timeline.of_seconds(), most, partial(pictures.is_kept, source))
-        _summarise(read_log(source), summary, _start(since))
-        promise = summary.total.rate
+        summary = Summary(Timeline.of_seconds(), most, lambda entry: bool(logged_pixels(source, entry)))
     else:
         summary = Summary(Timeline.of_rows(), most)
-        _summarise(read_scan(source), summary, 0)
-        promise = summary.highest_flagged if fpr is None else check_rate(fpr)
+
+    _summarise(read(), summary, start)
+    promise = summary.total.rate if is_log else summary.highest_flagged if fpr is None else check_rate(fpr)
 
     if not summary.total.images:
         raise DepthguardError(f"{source} holds no verdicts" + (f" since {since}" if since else ""))
@@ -59,17 +52,16 @@ def write_review(source: Path, page: Path, *, most: int, since: str | None, fpr:
     if not is_log:
         periods = {row: replace(count, promised=promise * count.images) for row, count in periods.items()}
 
-    flagged = summary.shown()
+    gallery = summary.shown()
     probes = summary.probes.shown()
-    entries = list(flagged)
-    for probe in probes:
-        entries += probe.strip.values()
+    shown = [*(entry for probe in probes for entry in probe.strip.values()), *gallery]
 
     copies = page.parent.resolve() / _COPIES
-    found = (_logged_exhibits if is_log else _scanned_exhibits)(source, entries, copies)
-    thumbnails = {exhibit.entry.identity: exhibit.thumbnail for exhibit in found}
+    copies.mkdir(mode=0o700, exist_ok=True)
+    pictures = (logged_pictures if is_log else scanned_pictures)(source, shown, copies)
+    cards = cards_of(shown, pictures, (entry for entry in read() if entry and entry.position >= start))
 
-    script = (files("depthguard.review") / "templates/marks.js").read_text("utf-8")
+    script = (files("depthguard.review") / "templates/review.js").read_text("utf-8")
     template = _environment().get_template("review.html")
     html = template.render(
         source=source.resolve().name,
@@ -78,9 +70,11 @@ def write_review(source: Path, page: Path, *, most: int, since: str | None, fpr:
         script_hash="sha256-" + base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         summary=summary,
         periods=periods,
-        exhibits=found[: len(flagged)],
+        review_id=_review_id(copies / _ID),
+        copies=copies,
+        cards=cards,
+        gallery=[cards[entry.identity] for entry in gallery],
         probes=probes,
-        thumbnails=thumbnails,
         promise=promise,
         promise_is_inferred=not is_log and fpr is None,
         interval=metrics.share(summary.total.flagged, summary.total.images)["interval"],
@@ -108,40 +102,11 @@ def _summarise(entries: Iterable[Placed | None], summary: Summary, start: float)
             summary.probes.illustrate(entry)
 
 
-def _logged_exhibits(folder: Path, entries: Sequence[Placed], copies: Path) -> list[ShownRow]:
-    uploads = log_files.uploads(folder)
+def _review_id(file: Path) -> str:
+    if not file.exists():
+        file.write_text(secrets.token_hex(8))
 
-    exhibits = []
-    for entry in entries:
-        assert entry.sha256 is not None
-        thumbnail = pictures.logged_thumbnail(folder, entry.sha256)
-        signals = pictures.logged_signals(folder, entry.sha256)
-        kept = uploads.get(entry.sha256) or pictures.logged_pixels(folder, entry.sha256)
-
-        copy = None
-        if thumbnail and kept and entry.flagged:
-            with suppress(FileNotFoundError):  # the running service has just removed it
-                copy = pictures.write_copy(copies, kept.read_bytes(), kept.suffix)
-
-        exhibits.append(ShownRow(entry, thumbnail, _fired(signals), copy))
-
-    return exhibits
-
-
-def _scanned_exhibits(scan: Path, entries: Sequence[Placed], copies: Path) -> list[ShownRow]:
-    found = pictures.scanned_pictures(scan, entries, copies)
-
-    exhibits = []
-    for entry in entries:
-        thumbnail, file = found.get(entry.input or "", (None, None))
-        exhibits.append(ShownRow(entry, thumbnail, _fired(entry.signals), file))
-
-    return exhibits
-
-
-def _fired(signals: dict[str, float]) -> dict[str, float]:
-    largest = sorted(signals, key=signals.__getitem__, reverse=True)[:_SIGNALS_SHOWN]
-    return {name: signals[name] for name in largest if signals[name] > 0}
+    return file.read_text()
 
 
 def _environment() -> Environment:

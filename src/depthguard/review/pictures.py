@@ -1,4 +1,4 @@
-"""Finding the images behind verdicts, and making thumbnails that a page can embed."""
+"""Finding the images behind verdicts, and keeping copies of them beside the page."""
 
 import base64
 import hashlib
@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 
@@ -17,116 +18,115 @@ from PIL import Image
 from torch import Tensor
 
 from depthguard.atomic import replacing
+from depthguard.data import log_files
 from depthguard.data.archives import is_archive, iter_images
 from depthguard.data.arrays import to_uint8
-from depthguard.data.files import read_readings
+from depthguard.data.decoders.pillow import open_picture
+from depthguard.data.files import Encoded, read_readings
 from depthguard.data.finding import open_stack
 from depthguard.data.folders import Strays
-from depthguard.data.log_files import image_path
 from depthguard.data.reading import read_one
-from depthguard.errors import DepthguardError
 from depthguard.models.preprocessing import Preprocessing
 from depthguard.review.sources import Placed
 
-_LARGEST_SIDE = 128
+_THUMBNAIL_SIDE = 128
 _ROW_OF_AN_ARRAY = re.compile(r"(.+)\[(\d+)\]", re.DOTALL)
-_PLAIN_PATH = re.compile(r'[^\x00-\x1f\\"\ud800-\udfff]*\S')  # one that a table gives back as it is
-
-Found = tuple[str, Path | None]  # a thumbnail, and the file that a mark names
-
-
-def is_kept(folder: Path, entry: Placed) -> bool:
-    return logged_pixels(folder, str(entry.sha256)) is not None
+_IN_A_BROWSER = {"JPEG": ".jpg", "MPO": ".jpg", "PNG": ".png", "WEBP": ".webp", "GIF": ".gif"}
+_ARRAY = b"\x93NUMPY"
 
 
-def logged_pixels(folder: Path, digest: str) -> Path | None:
-    return next(
-        filter(Path.exists, (image_path(folder, digest, suffix) for suffix in (".png", ".npy"))), None
-    )
+@dataclass(frozen=True)
+class Pictures:
+    """Files are named within the folder of copies, by their content. So a mark never changes its image."""
+
+    thumbnail: str  # a URI
+    file: str | None = None  # what a mark names
+    original: str | None = None  # at its own size, in a format that a browser shows
+    seen: str | None = None  # by the model
+    signals: dict[str, float] = field(default_factory=dict)
 
 
-def write_copy(copies: Path, content: bytes, suffix: str) -> Path:
-    """It is named by its content, so a later review leaves earlier marks true."""
-    copies.mkdir(mode=0o700, exist_ok=True)
+def logged_pixels(folder: Path, entry: Placed) -> Path | None:
+    paths = (log_files.image_path(folder, str(entry.sha256), suffix) for suffix in (".png", ".npy"))
 
-    path = copies / f"{hashlib.sha256(content).hexdigest()}{suffix}"
-    if not path.exists():
-        with replacing(path) as file:
-            file.write(content)
-
-    return path
+    return next(filter(Path.exists, paths), None)
 
 
-def logged_thumbnail(folder: Path, digest: str) -> str | None:
-    with suppress(DepthguardError):
-        return _thumbnail(read_one(image_path(folder, digest, ".png"), Preprocessing()))
+def logged_pictures(folder: Path, entries: Iterable[Placed], copies: Path) -> dict[object, Pictures]:
+    """By identity, for those that the log still keeps. A running service may remove one at any time."""
+    uploads = log_files.uploads(folder)
 
-    with suppress(OSError, ValueError, EOFError):
-        pixels = np.load(image_path(folder, digest, ".npy"))[0]
-        return _thumbnail(read_one(pixels, Preprocessing(channels=len(pixels))))
+    found: dict[object, Pictures] = {}
+    for entry in entries:
+        if pixels := logged_pixels(folder, entry):
+            with suppress(ValueError, OSError, EOFError):
+                seen = pixels.read_bytes()
+                upload = uploads.get(str(entry.sha256))
 
-    return None
+                seen_file, seen_shown = _copy(seen, copies)
+                file, original = _copy(upload.read_bytes(), copies) if upload else (seen_file, None)
+
+                signals = _logged_signals(pixels.with_suffix(".json"))
+                found[entry.identity] = Pictures(_sheet(_readings(seen)), file, original, seen_shown, signals)
+
+    return found
 
 
-def logged_signals(folder: Path, digest: str) -> dict[str, float]:
+def _logged_signals(path: Path) -> dict[str, float]:
     with suppress(OSError, ValueError, TypeError, LookupError, AttributeError):
-        signals = json.loads(image_path(folder, digest, ".json").read_bytes())["signals"]
+        signals = json.loads(path.read_bytes())["signals"]
         return {name: float(value) for name, value in signals.items() if value is not None}
 
     return {}
 
 
-def scanned_pictures(scan: Path, entries: Sequence[Placed], copies: Path) -> dict[str, Found]:
-    """By the input's name, for those that can still be read."""
-    found: dict[str, Found] = {}
-    rows_by_array: defaultdict[str, set[int]] = defaultdict(set)
-    names_by_archive: defaultdict[str, set[str]] = defaultdict(set)
+def scanned_pictures(scan: Path, entries: Sequence[Placed], copies: Path) -> dict[object, Pictures]:
+    """By identity, for those that can still be read."""
+    contents: defaultdict[str, list[bytes]] = defaultdict(list)
+    names_by_holder: defaultdict[str, set[str]] = defaultdict(set)
+    for name in {entry.input or "" for entry in entries}:
+        names_by_holder[_holder(name, scan)].add(name)
 
-    for entry in entries:
-        name = entry.input or ""
-        in_array = _ROW_OF_AN_ARRAY.fullmatch(name)
-        if in_array:
-            rows_by_array[in_array[1]].add(int(in_array[2]))
-            continue
-
-        archive = next((path for path in Path(name).parents if is_archive(_located(str(path), scan))), None)
-        if archive is not None:
-            names_by_archive[str(archive)].add(name)
-            continue
-
+    found: dict[object, Pictures] = {}
+    for holder, names in names_by_holder.items():
+        contents.clear()
         with suppress(ValueError, OSError):
-            path = _located(name, scan).resolve()
-            thumbnail = _sheet(read_readings(path, Preprocessing()))
-            is_plain = _PLAIN_PATH.fullmatch(path.as_posix())
-            found[name] = thumbnail, path if is_plain else write_copy(copies, path.read_bytes(), ".image")
+            for name, content in _files_in(holder, _located(holder, scan), names):
+                contents[name].append(content)
 
-    for name, rows in rows_by_array.items():
-        with suppress(ValueError, OSError):
-            for row, pixels in _rows(_located(name, scan), rows):
-                np.save(saved := io.BytesIO(), pixels[None])
-                thumbnail = _thumbnail(read_one(pixels, Preprocessing()))
-                found[f"{name}[{row}]"] = thumbnail, write_copy(copies, saved.getvalue(), ".npy")
+        for entry in entries:
+            if files := contents.get(entry.input or ""):
+                with suppress(ValueError):
+                    thumbnail = _sheet(chain(*map(_readings, files)))
 
-    for name, wanted in names_by_archive.items():
-        with suppress(ValueError, OSError):
-            found |= _archived_pictures(name, _located(name, scan), wanted, copies)
+                    # An archive may hold several files of one name, and no one mark suits those.
+                    file, original = (None, None) if files[1:] else _copy(files[0], copies)
+                    found[entry.identity] = Pictures(thumbnail, file, original, signals=entry.signals)
 
     return found
 
 
-def _archived_pictures(name: str, archive: Path, wanted: set[str], copies: Path) -> dict[str, Found]:
-    """An archive may hold several files of one name, and no one mark suits those."""
-    members = defaultdict(list)
-    for image in iter_images(archive, Strays()):
-        if (as_scanned := name + image.name.removeprefix(str(archive))) in wanted:
-            members[as_scanned].append(image)
+def _holder(name: str, scan: Path) -> str:
+    """The array or the archive that an input lies in, or else the input itself."""
+    if in_array := _ROW_OF_AN_ARRAY.fullmatch(name):
+        return in_array[1]
 
-    found: dict[str, Found] = {}
-    for as_scanned, images in members.items():
-        thumbnail = _sheet(chain(*(read_readings(image, Preprocessing()) for image in images)))
-        found[as_scanned] = thumbnail, None if images[1:] else write_copy(copies, images[0].content, ".image")
+    return next((str(path) for path in Path(name).parents if is_archive(_located(str(path), scan))), name)
 
-    return found
+
+def _files_in(holder: str, path: Path, names: set[str]) -> Iterator[tuple[str, bytes]]:
+    if holder in names:
+        yield holder, path.read_bytes() if path.is_file() else b""
+    elif is_archive(path):
+        for image in iter_images(path, Strays()):
+            if (name := holder + image.name.removeprefix(str(path))) in names:
+                yield name, image.content
+    elif stack := open_stack(path):
+        last = max(int(name[len(holder) + 1 : -1]) for name in names)
+        for row, pixels in enumerate(islice(stack.rows(), last + 1)):
+            if (name := f"{holder}[{row}]") in names:
+                np.save(file := io.BytesIO(), pixels[None])
+                yield name, file.getvalue()
 
 
 def _located(name: str, scan: Path) -> Path:
@@ -134,23 +134,45 @@ def _located(name: str, scan: Path) -> Path:
     return Path(name) if Path(name).exists() else scan.parent / name
 
 
-def _rows(path: Path, wanted: set[int]) -> Iterator[tuple[int, np.ndarray]]:
-    stack = open_stack(path)
-    if stack is None:
-        return
+def _copy(content: bytes, copies: Path) -> tuple[str, str]:
+    """The names of the copy, and of a file that shows it in a browser. Mostly they are the same."""
+    suffix = ".npy" if content.startswith(_ARRAY) else ".image"
+    with suppress(Exception):  # Pillow raises many kinds of error on other formats
+        suffix = _IN_A_BROWSER[str(open_picture(io.BytesIO(content)).format)]
 
-    for row, pixels in enumerate(islice(stack.rows(), max(wanted) + 1)):
-        if row in wanted:
-            yield row, pixels
+    name = _written(content, suffix, copies)
+    if suffix in _IN_A_BROWSER.values():
+        return name, name
+
+    return name, _written(_png(_picture(next(_readings(content)))), ".png", copies)
 
 
-def _thumbnail(image: Tensor) -> str:
-    return _sheet([image])
+def _written(content: bytes, suffix: str, copies: Path) -> str:
+    path = copies / f"{hashlib.sha256(content).hexdigest()}{suffix}"
+    if not path.exists():
+        with replacing(path) as file:
+            file.write(content)
+
+    return path.name
+
+
+def _readings(content: bytes) -> Iterator[Tensor]:
+    if not content.startswith(_ARRAY):
+        return read_readings(Encoded(content), Preprocessing())
+
+    # Channels are the axis that is short.
+    pixels = np.load(io.BytesIO(content))[0]
+    return iter([read_one(pixels, Preprocessing(channels=min(pixels.shape) if pixels.ndim == 3 else 1))])
 
 
 def _sheet(readings: Iterable[Tensor]) -> str:
     """All of them, side by side: a scan's row does not say which one was flagged."""
-    pictures = [_small_picture(reading) for reading in readings]
+    pictures = []
+    for reading in readings:
+        pictures.append(_picture(reading))
+        # Averaging would wipe out a perturbation.
+        pictures[-1].thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE), Image.Resampling.NEAREST)
+
     columns = math.ceil(math.sqrt(len(pictures)))
     width, height = np.max([picture.size for picture in pictures], 0).tolist()
 
@@ -158,16 +180,16 @@ def _sheet(readings: Iterable[Tensor]) -> str:
     for index, picture in enumerate(pictures):
         sheet.paste(picture, (index % columns * width, index // columns * height))
 
-    file = io.BytesIO()
-    sheet.save(file, "PNG")
-
-    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    return "data:image/png;base64," + base64.b64encode(_png(sheet)).decode()
 
 
-def _small_picture(image: Tensor) -> Image.Image:
+def _picture(image: Tensor) -> Image.Image:
     pixels = to_uint8(image[None])[0]
-    picture = Image.fromarray(pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0])
-    # Averaging would wipe out a perturbation.
-    picture.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE), Image.Resampling.NEAREST)
 
-    return picture
+    return Image.fromarray(pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0])
+
+
+def _png(picture: Image.Image) -> bytes:
+    picture.save(file := io.BytesIO(), "PNG")
+
+    return file.getvalue()

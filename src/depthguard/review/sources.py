@@ -36,6 +36,19 @@ class Placed(Row):
         return self.class_name or f"class {self.label}"
 
     @property
+    def second_answer(self) -> str | None:
+        return self.second_class_name or (None if self.second_label is None else f"class {self.second_label}")
+
+    @property
+    def verdicts(self) -> list[str]:
+        """The worst comes first."""
+        return [name for name in ("flagged", "disputed", "probing") if self.cell(name)] or ["passed"]
+
+    @property
+    def verdict(self) -> str:
+        return self.verdicts[0]
+
+    @property
     def marked_cluster(self) -> str | None:
         """None if only the client was marked."""
         return str(self.cluster) if self.marked_by == LINKS else None

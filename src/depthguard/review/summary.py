@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain, cycle, repeat
 
+from depthguard.numerics.noise import derive_key
 from depthguard.review.probes import Probes
 from depthguard.review.sources import Placed
 
@@ -76,7 +77,7 @@ class Timeline:
 
 
 class Summary:
-    """``most`` is the number of flagged images to show. ``has_picture`` is for the probes' strips."""
+    """It picks ``most`` flagged images, as many disputed ones, and a quarter as many that passed."""
 
     def __init__(
         self, timeline: Timeline, most: int, has_picture: Callable[[Placed], bool] = lambda _: True
@@ -84,6 +85,7 @@ class Summary:
         self.timeline = timeline
         self.probes = Probes(has_picture)
         self.total = FlagCount()
+        self.disputed = 0
         self.unread = 0
         self.highest_flagged = 0.0  # p-value
         self.p_values = [0] * P_VALUE_BINS
@@ -91,8 +93,9 @@ class Summary:
         self.flags_by_class: Counter[str] = Counter()
         self.flags_by_client: Counter[str] = Counter()
 
-        self._most = most
-        self._candidates: dict[object, Placed] = {}
+        self._has_picture = has_picture
+        self._most = {"flagged": most, "disputed": most, "passed": most // 4}
+        self._candidates: dict[str, dict[object, Placed]] = {verdict: {} for verdict in self._most}
 
     def add(self, entry: Placed) -> None:
         count = FlagCount(1, int(entry.flagged), entry.fpr or 0.0)
@@ -105,13 +108,22 @@ class Summary:
         # A bin includes its upper edge, as the threshold does.
         self.p_values[int(entry.p_value * P_VALUE_BINS - 1e-9)] += 1
 
+        self.disputed += bool(entry.disputed)
         if entry.flagged:
             self._add_flag(entry)
 
+        # A log says which of the images that passed it has kept.
+        is_kept = entry.sha256 is None or (entry.sampled and self._has_picture(entry))
+        if entry.flagged or entry.disputed or (is_kept and not entry.probing):
+            self._offer(entry)
+
     def shown(self) -> list[Placed]:
-        """The lowest p-values, and among equals the latest. An image that came several times counts once."""
-        ranked = sorted(self._candidates.values(), key=lambda entry: (entry.p_value, -entry.position))
-        return ranked[: self._most]
+        """An image that came several times counts once, under its worst verdict."""
+        shown: dict[object, Placed] = {}
+        for entry in chain.from_iterable(map(self._best, self._most)):
+            shown.setdefault(entry.identity, entry)
+
+        return list(shown.values())
 
     def _add_flag(self, entry: Placed) -> None:
         self.highest_flagged = max(self.highest_flagged, entry.p_value)
@@ -122,6 +134,19 @@ class Summary:
         if len(self.flags_by_client) > _MOST_NAMES:
             self.flags_by_client = Counter(dict(self.flags_by_client.most_common(_MOST_NAMES // 2)))
 
-        self._candidates[entry.identity] = entry
-        if len(self._candidates) > 2 * self._most:
-            self._candidates = {kept.identity: kept for kept in self.shown()}
+    def _offer(self, entry: Placed) -> None:
+        verdict = entry.verdict
+        self._candidates[verdict][entry.identity] = entry
+        if len(self._candidates[verdict]) > 2 * self._most[verdict]:
+            self._candidates[verdict] = {kept.identity: kept for kept in self._best(verdict)}
+
+    def _best(self, verdict: str) -> list[Placed]:
+        return sorted(self._candidates[verdict].values(), key=_rank)[: self._most[verdict]]
+
+
+def _rank(entry: Placed) -> tuple[float, float]:
+    """The lowest p-value, and among equals the latest. Those that passed are in a fixed random order."""
+    if entry.verdict == "passed":
+        return derive_key(entry.identity), 0
+
+    return entry.p_value if entry.flagged else entry.dispute_p_value or 0, -entry.position

@@ -11,7 +11,7 @@ from depthguard.detectors.fusion.combiner import shapley_values
 from depthguard.detectors.fusion.held_out import HeldOut
 from depthguard.detectors.fusion.mlp_ensemble import train_ensemble
 from depthguard.detectors.fusion.novelty import Novelty
-from depthguard.detectors.fusion.training_set import Evidence, Rows
+from depthguard.detectors.fusion.training_set import Rows, TrainingSet
 from depthguard.numerics.tails import TailProbability
 
 
@@ -74,7 +74,9 @@ def test_held_out_votes_know_nothing_of_their_own_source():
 
 def test_the_summary_pools_small_families_and_leaves_none_out():
     def part(kind, count, *family):
-        return Rows(kind, torch.zeros(count, 1), torch.arange(count), frozenset(family))
+        return Rows(
+            kind, torch.zeros(count, 1), torch.arange(count), torch.zeros(count).bool(), frozenset(family)
+        )
 
     parts = [
         part("clean", 200),
@@ -86,7 +88,7 @@ def test_the_summary_pools_small_families_and_leaves_none_out():
         [torch.arange(200.0), torch.full((30,), 999.0), torch.zeros(6), torch.full((4,), 999.0)]
     )
 
-    held_out = HeldOut.of(Evidence({"signal": 1}, parts), scores)
+    held_out = HeldOut.of(TrainingSet({"signal": 1}, parts), scores)
 
     assert held_out.caught["1%"] == {"iterated": 1.0, "flow + patch": 0.4}
     assert "catches 70%" in held_out.lines()[1] and "flow + patch, at 40%" in held_out.lines()[1]

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -10,8 +12,8 @@ from depthguard.attacks.problem import margin
 from depthguard.detectors.fusion import examples
 from depthguard.detectors.fusion.combiner import Combiner
 from depthguard.detectors.fusion.groups.counter import curvature_along
-from depthguard.detectors.fusion.renders.optimise import Optimiser
-from depthguard.detectors.fusion.training_set import Evidence, Rows
+from depthguard.detectors.fusion.renders import attacks
+from depthguard.detectors.fusion.training_set import Rows, TrainingSet
 from depthguard.progress import reporting_to
 
 GROUPS = ["confidence", "depth", "texture", "views"]  # too few digits for the pixel network
@@ -54,7 +56,7 @@ def test_digits_are_not_mirrored(lenet, digits):
 
 
 def test_photographs_are_mirrored_and_no_attack_is_needed(resnet20, cifar10, monkeypatch):
-    monkeypatch.setattr(examples, "attack_batches", None)
+    monkeypatch.setattr(examples, "listed_batches", None)
     guard = dg.Guard(resnet20, "fusion-clean").fit(first(cifar10, 400))
     assert guard.describe()["details"]["views"][0] == "mirrored"
     attacked = dg.attack(resnet20, first(cifar10, 30, 500), "pgd:norm=2,eps=0.5,steps=10")
@@ -144,8 +146,9 @@ def test_poor_support_is_flagged_whatever_the_committee_says():
     rng = torch.Generator().manual_seed(0)
     clean, benign, attacked, fresh = torch.randn(4, 600, 3, generator=rng)
     parts = {"clean": clean, "honest": benign, "listed": attacked + torch.tensor([0, 5.0, 0])}
-    rows = [Rows(kind, values, torch.arange(600)) for kind, values in parts.items()]
-    judge, _ = Combiner.fit(Evidence({"views": 1, "texture": 2}, rows), 0, support=0.6)
+    rows = [Rows(kind, values, torch.arange(600), torch.zeros(600).bool()) for kind, values in parts.items()]
+    setup = SimpleNamespace(context=SimpleNamespace(key=0, has_photographs=False))
+    judge, _ = Combiner.fit(TrainingSet({"views": 1, "texture": 2}, rows), setup, support=0.6)
     threshold = judge(fresh).quantile(0.95)
     assert judge(torch.tensor([[-2.3, -1.0, 0]])) > threshold > judge(torch.tensor([[2.3, -1.0, 0]]))
 
@@ -182,22 +185,22 @@ def test_a_witness_catches_what_the_other_signals_cannot(digits):
 
 def test_a_killed_fit_resumes_and_gives_the_same_guard(lenet, digits, tmp_path, monkeypatch):
     holdout = first(digits, 100)
-    attack = Optimiser.attack
+    attack = attacks.run_together
     calls = []
 
-    def counted(*arguments):
+    def counted(*arguments, **options):
         calls.append(1)
         if len(calls) == limit:
             raise KeyboardInterrupt
-        return attack(*arguments)
+        return attack(*arguments, **options)
 
-    monkeypatch.setattr(Optimiser, "attack", counted)
+    monkeypatch.setattr(attacks, "run_together", counted)
     limit = None
     whole = dg.Guard(lenet, "fusion:effort=quick").fit(holdout)
     total = len(calls)
 
     calls.clear()
-    limit = 5
+    limit = 2
     with pytest.raises(KeyboardInterrupt):
         dg.Guard(lenet, "fusion:effort=quick").fit(holdout, cache=tmp_path)
 
@@ -205,7 +208,7 @@ def test_a_killed_fit_resumes_and_gives_the_same_guard(lenet, digits, tmp_path, 
     limit = None
     resumed = dg.Guard(lenet, "fusion:effort=quick").fit(holdout, cache=tmp_path)
 
-    assert len(calls) == total - 4
+    assert len(calls) == total - 1
     np.testing.assert_array_equal(resumed.check(holdout).score, whole.check(holdout).score)
 
 

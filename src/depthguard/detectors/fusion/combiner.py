@@ -32,7 +32,7 @@ _GROUP_WIDTH = 8  # to the novelty score, a wider group counts as this many sign
 
 # What each ensemble learns from, and the noise on its inputs. A few marks would cost the specialist its own.
 _ENSEMBLES = {
-    "committee": (("render", "listed", "given", "marked as attacks"), 0.5),
+    "committee": (("render", "listed", "edited", "given", "marked as attacks"), 0.6),
     "specialist": (("listed", "given"), 0.25),
 }
 
@@ -66,12 +66,15 @@ class Combiner:
         if ordinary.all():
             return cls(centre, scale, novelty, None), strangeness
 
+        # On photographs, the faint noise that a specialist learns is that of an honest camera.
+        has_specialist = data.of_kind("render").any() and not setup.context.has_photographs
+
         emphasis = importance**_DAMPING
         ensembles = {}
         statistics = {"novelty": strangeness}
         for name, (kinds, jitter) in _ENSEMBLES.items():
             attacked = data.of_kind(*kinds)
-            if attacked.any() and (name == "committee" or data.of_kind("render").any()):
+            if attacked.any() and (name == "committee" or has_specialist):
                 weights = _weights(data, attacked)
                 rng = generator(key, name)
                 ensemble, votes = train_ensemble(

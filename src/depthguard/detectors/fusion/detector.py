@@ -38,7 +38,7 @@ from depthguard.specs import Count, Index, Names, Reader
 _MOST_IMAGES = 5000
 _BASIS_IMAGES = 512
 _SUPPORT = 0.1  # the support test's share of the false alarms
-_EFFORTS = {"quick": 0.3, "normal": 1.0, "thorough": 3.0}
+_EFFORTS = {"quick": 0.2, "normal": 1.0, "thorough": 3.0}
 
 _WEAKER = (
     "so the guard cannot train on gradient attacks and will be much weaker. "
@@ -74,7 +74,7 @@ class FusionClean(Detector):
         *,
         gradients: bool | None = None,
         signals: Names | None = None,
-        views: Count = 2,
+        views: Count | None = None,
         steps: Index = 0,
         effort: Effort = "normal",
         support: Support | None = None,
@@ -111,7 +111,7 @@ class FusionClean(Detector):
         setup = Setup(
             context,
             basis,
-            views,
+            views or (1 if "witness" in groups else 2),
             steps,
             _EFFORTS[effort],
             support,

@@ -1,8 +1,9 @@
 """How likely the model's answer is wrong, whatever the cause.
 
-Two tests share the disputes of right answers. An ensemble reads the signals and the attack score, and has
-learnt from attacks, edits and honest mistakes alike. An attacker with its weights steers it almost for free.
-So the label's margin in the witness is a test of its own, which nothing can outvote.
+Three tests share the disputes of right answers. One is the attack score. One is an ensemble that has learnt
+from attacks, edits and honest mistakes alike, and reads only what networks make of the label. An attacker
+with the weights steers both almost for free. So the label's margin in the witness is a test of its own,
+which nothing can outvote.
 """
 
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from depthguard.detectors.base import Detector, Scored
 from depthguard.detectors.fusion.combined_tests import CombinedTests
-from depthguard.detectors.fusion.combiner import epochs_for, importance_of, standardised
+from depthguard.detectors.fusion.combiner import epochs_for, standardised
 from depthguard.detectors.fusion.groups.base import Observation
 from depthguard.detectors.fusion.mlp_ensemble import train_ensemble
 from depthguard.detectors.fusion.setup import Setup
@@ -23,7 +24,8 @@ from depthguard.models.classifier import Classifier
 from depthguard.models.guarded import guarded
 from depthguard.numerics.tails import TailProbability
 
-_SUPPORT = 0.3  # the margin's share
+_SHARES = {"score": 0.35, "wrong": 0.45, "support": 0.2}
+_TRACES = ("texture", "tones", "pixels")  # groups that tell of a change, and not of the label
 _JITTER = 0.5
 _TRUST = {"witness": 1.0, "views": 0.3, "model": 0.1}
 
@@ -54,19 +56,20 @@ class Dispute:
         sides = [usual, is_right & ~usual, is_wrong & is_attack, is_wrong & ~is_attack]
         weights = torch.stack([side / side.sum().clamp_min(1) for side in sides]).sum(0)
 
-        emphasis = torch.cat([importance_of(data), torch.ones(1)]).to(rows) ** 2
+        emphasis = torch.ones_like(centre)
+        emphasis[[column for group in _TRACES for column in data.columns(group)]] = 0
         rng = setup.context.rng("dispute")
         ensemble, votes = train_ensemble(
             rows * emphasis, is_wrong, weights, data.sources, rng, _JITTER, epochs_for(setup)
         )
 
-        statistics = {"wrong": votes}
-        shares = {"wrong": 1.0}
+        statistics = {"wrong": votes, "score": rows[:, -1]}
         column = next(iter(data.columns("witness")), None)
         if column is not None:
             statistics["support"] = -rows[:, column]
-            shares = {"wrong": 1 - _SUPPORT, "support": _SUPPORT}
 
+        total = sum(_SHARES[name] for name in statistics)
+        shares = {name: _SHARES[name] / total for name in statistics}
         tails = {name: TailProbability.fit(statistic[usual]) for name, statistic in statistics.items()}
         return cls(
             centre,
@@ -75,7 +78,9 @@ class Dispute:
         )
 
     def __call__(self, values: Tensor, score: Tensor) -> Tensor:
-        return self.tests(standardised(torch.column_stack([values, score]), self.centre, self.scale))
+        rows = standardised(torch.column_stack([values, score]), self.centre, self.scale)
+
+        return self.tests(rows, score=rows[:, -1])
 
 
 @dataclass

@@ -82,12 +82,12 @@ def honest_batches(setup: Setup) -> Iterator[Batch]:
 
 
 def hand_batches(setup: Setup) -> Iterator[Batch]:
-    return _edit_batches(setup, "by-hand", "edited", setup.right, 1.5, _edited_by_hand)
+    return _edit_batches(setup, "by-hand", "edited", setup.right, 0.6, _edited_by_hand)
 
 
 def listed_batches(setup: Setup) -> Iterator[Batch]:
     gradients = setup.has_gradients
-    share = setup.effort * (1 if not gradients else 0.12 if setup.has_large_images else 0.4)
+    share = setup.effort * (1 if not gradients else 0.05 if setup.has_large_images else 0.4)
     entries = QUERIES + (GRADIENTS if gradients else ())
     recipe = [replace(entry, share=share * entry.share) for entry in entries]
 

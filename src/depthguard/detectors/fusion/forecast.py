@@ -37,7 +37,7 @@ def announce(
     if total < 90:
         say("The fit will take a minute or so, or less.")
     else:
-        hint = " --effort quick takes about a third of that." if setup.effort >= 1 else ""
+        hint = " --effort quick takes under half of that." if setup.effort >= 1 else ""
         say(f"The fit will take about {total / 60:.0f} minutes, less any work that it has kept.{hint}")
 
     return plan

@@ -51,29 +51,33 @@ class PixelNetwork:
         basis: PatchBasis,
         coefficients: Tensor,
         norms: list[torch.nn.BatchNorm2d] | None = None,
+        *,
+        in_bfloat16: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """Logits of the kind of change, N × tiles × kinds, and of the class. ``norms`` are for training."""
         tiles = tile_grid(x.shape[2], x.shape[3])
 
         # The faintest components tell the most, so each is read on a log scale of its own.
         whitened = coefficients * (basis.variances + FLOOR).rsqrt()[:, None, None]
+        whitened = whitened.bfloat16() if in_bfloat16 else whitened
         magnitude = (10 * whitened.abs() + 1).log()
         z = torch.cat([magnitude.copysign(whitened), magnitude - 2], 1)
 
         pooled = []
         for index, (_, kernel, stride) in enumerate(_CONVOLUTIONS):
-            z = F.conv2d(z, self.weights[index], None if norms else self.biases[index], stride, kernel // 2)
+            bias = None if norms else self.biases[index].to(z.dtype)
+            z = F.conv2d(z, self.weights[index].to(z.dtype), bias, stride, kernel // 2)
             z = (norms[index](z) if norms else z).relu_()
             if index in _POOLED:
                 pooled += [F.adaptive_avg_pool2d(z, tiles), F.adaptive_max_pool2d(z, tiles)]
 
         hidden, kinds, *classes = list(zip(self.weights, self.biases, strict=True))[len(_CONVOLUTIONS) :]
-        summary = torch.cat(pooled, 1).flatten(2).mT
+        summary = torch.cat(pooled, 1).flatten(2).mT.to(x.dtype)
         changes = F.linear(F.linear(summary, *hidden).relu(), *kinds)
         if not classes:
             return changes, None
 
-        return changes, F.linear(F.adaptive_avg_pool2d(z, 2).flatten(1), *classes[0])
+        return changes, F.linear(F.adaptive_avg_pool2d(z, 2).flatten(1).to(x.dtype), *classes[0])
 
     def batch_norms(self) -> list[torch.nn.BatchNorm2d]:
         return [

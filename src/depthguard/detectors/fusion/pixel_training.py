@@ -22,6 +22,7 @@ from depthguard.detectors.fusion.pixel_network import TILE, PixelNetwork, tile_g
 from depthguard.detectors.fusion.renders.render import draw_render, family_of
 from depthguard.detectors.fusion.setup import Setup, draw_encoder
 from depthguard.models.linear_resize import LinearResize
+from depthguard.models.precision import has_bfloat16
 from depthguard.numerics.norms import from_levels, to_8_bit
 from depthguard.numerics.rng import Rng
 from depthguard.progress import track
@@ -37,6 +38,7 @@ _RENDERS_PER_STEP = 6
 _TILES_PER_RENDER = 8
 _EPOCHS = 12
 _MOST_STEPS = 1500
+_MOST_STEPS_IF_LARGE = 1000  # where it does not learn the classes too
 _CLASS_WEIGHT = 0.7
 _FILE_SHARE = 0.5
 _SIZES_SEEN = 15
@@ -77,9 +79,12 @@ class FileTiles:
         return cls(torch.stack(tiles).to(context.classifier.device), resize)
 
     def uploaded(self, x: Tensor, encoder: Encoder) -> Tensor:
-        saved = x if encoder.quality is None else corruptions.jpeg(x, encoder.quality)
+        """The tiles are saved as one strip, since most of the encoder's time goes on starting."""
+        if encoder.quality is not None:
+            strip = corruptions.jpeg(torch.cat(list(x), 1)[None], encoder.quality)
+            x = torch.stack(strip[0].chunk(len(x), 1))
 
-        return to_8_bit(self.resize(saved))
+        return to_8_bit(self.resize(x))
 
 
 def training_images(context: FitContext) -> ImageSet:
@@ -98,7 +103,9 @@ def count_tiles(context: FitContext) -> int:
 def training_steps(setup: Setup) -> int:
     steps = _EPOCHS * count_tiles(setup.context) / (_RENDERS_PER_STEP * _TILES_PER_RENDER)
 
-    return math.ceil(setup.effort * min(steps, _MOST_STEPS))
+    return math.ceil(
+        setup.effort * min(steps, _MOST_STEPS_IF_LARGE if setup.has_large_images else _MOST_STEPS)
+    )
 
 
 def train_network(setup: Setup, steps: int) -> PixelNetwork:
@@ -130,8 +137,10 @@ def train_network(setup: Setup, steps: int) -> PixelNetwork:
         rng = Rng((context.key, "pixel network", step), device)
         x, kinds, rows = _batch(tiles, file_tiles, rng, context.withheld, device)
 
+        coefficients = basis.analyse(x - 0.5)
+
         with torch.enable_grad():
-            changes, classes = network(x, basis, basis.analyse(x - 0.5), norms)
+            changes, classes = network(x, basis, coefficients, norms, in_bfloat16=has_bfloat16(device))
             loss = F.cross_entropy(changes[:, 0], kinds)
             if classes is not None:
                 loss = loss + _CLASS_WEIGHT * F.cross_entropy(classes, images.y[rows].to(device))

@@ -8,6 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from depthguard.attacks.problem import margin
 from depthguard.attacks.upload import Route
 from depthguard.cache import Cache, digest
 from depthguard.data.imageset import ImageSet
@@ -15,7 +16,7 @@ from depthguard.data.spool import DecodedOnce
 from depthguard.data.uploads import Encoder, open_files, working_side
 from depthguard.detectors.base import FitContext
 from depthguard.detectors.fusion.patches import PatchBasis
-from depthguard.models.classifier import Classifier
+from depthguard.models.classifier import Classifier, for_shape
 from depthguard.models.guarded import GuardedModel
 from depthguard.models.linear_resize import LinearResize
 from depthguard.models.patterns import pattern_logits
@@ -41,7 +42,9 @@ class Setup:
         """Another model or other images get other entries."""
         context = self.context
         model = context.classifier
-        models = [model_digest(one) for one in (context.classifier, context.stand_in) if one]
+        models = [
+            model_digest(for_shape(one, context.clean.shape)) for one in (model, context.stand_in) if one
+        ]
         images = [context.clean.ids, context.clean.y, context.reference.sources, context.reference.labels]
 
         return Cache(context.cache).keyed(context.key, models, images, model.protected, model.cutoff)
@@ -67,10 +70,22 @@ class Setup:
     @cached_property
     def right(self) -> ImageSet:
         """The fitting images that the model has right. No other can be attacked."""
-        clean = self.context.clean
-        is_right = clean.map(self.model, self.model).argmax(1).cpu() == clean.y
+        is_right = self._margins > 0
 
-        return clean[is_right] if is_right.any() else clean
+        return self.context.clean[is_right] if is_right.any() else self.context.clean
+
+    @cached_property
+    def frail(self) -> ImageSet:
+        """The half of those that are nearest to a boundary."""
+        is_frail = (self._margins > 0) & (self._margins <= self._margins.median())
+
+        return self.context.clean[is_frail] if is_frail.any() else self.right
+
+    @cached_property
+    def _margins(self) -> Tensor:
+        clean = self.context.clean
+
+        return margin(clean.map(self.model, self.model).cpu(), clean.y)
 
     def files(self, images: ImageSet) -> list[Tensor]:
         """Fitting images as a sender holds them: at their own sizes."""

@@ -31,15 +31,15 @@ from depthguard.progress import track
 STAGE = "Training the witness"
 BATCH = 16
 
-_STEPS = 200  # at the normal effort
-_MOST_EPOCHS = 4  # likewise
+_STEPS = 360  # at the normal effort
+_MOST_EPOCHS = 5  # likewise
 _RATE = 1e-4
 _HEAD_RATE = 3e-4
 _WARM_UP = 0.15  # of the steps
 _ANCHOR = 1.0  # the weight of the distance to the frozen features, beside the label's loss
 _BUDGET = 2 / 255  # of the attack on the backbone, in L∞. It grows to this over the first third
 _EDITED = 0.35  # shares of the images
-_ATTACKED = 0.25
+_ATTACKED = 0.2
 _STEPS_IN_A_LOT = 8  # whose attacks on the model are made at once
 
 
@@ -53,7 +53,11 @@ def fine_tune(
     """``anchors`` are the frozen features of the ``images``, and ``head`` was fitted on those."""
     assert setup.model.witness is not None
     backbone = private_copy(setup.model.witness)
+
+    # A transformer's embeddings stay as they are: training them cost accuracy.
     weights = weights_by_content(backbone.model)
+    if sum(weight.ndim == 4 for weight in weights.values()) == 1:
+        weights = {key: weight for key, weight in weights.items() if weight.ndim < 3}
     if not weights:  # as in an ONNX file
         return {}, head
 

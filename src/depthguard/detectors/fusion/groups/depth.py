@@ -97,7 +97,7 @@ class Depth(SignalGroup):
     @classmethod
     def fit(cls, setup: Setup) -> Self:
         context = setup.context
-        classifier = context.classifier
+        classifier = setup.model
         reference = context.reference[:MOST_IMAGES]
 
         taps = {layer.name: summarise for layer in blocks(context.profile.layers, BLOCKS)}

@@ -54,7 +54,9 @@ class Pixels(SignalGroup):
         return cls(PixelNetwork(tensors[:layers], tensors[layers:]))
 
     def __call__(self, seen: Observation) -> list[Tensor]:
-        changes, classes = self.network(seen.x, seen.basis, seen.coefficients)
+        changes, classes = self.network(
+            seen.x, seen.basis, seen.coefficients, in_bfloat16=seen.classifier.backend.in_bfloat16
+        )
 
         changes = changes.log_softmax(2)
         honest, suspect = changes.tensor_split([len(HONEST_KINDS)], 2)

@@ -5,6 +5,7 @@ mirrors only if the model takes that in its stride, and denoises as hard as the 
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import cycle
@@ -22,7 +23,7 @@ from depthguard.detectors.fusion.setup import Setup
 from depthguard.models.classifier import Classifier
 from depthguard.numerics.fast_paths import fast_path
 
-TRIAL_IMAGES = 256
+_TRIAL_IMAGES = 256
 _STRENGTHS = (0.32, 0.16, 0.08, 0.056, 0.04, 0.028, 0.02, 0.01)
 _TOLERANCE = 0.1  # mirroring may change this many more predictions than a shift does
 _FEWEST_CHANGES = 0.03
@@ -70,14 +71,17 @@ class Views(SignalGroup):
         when_moved = changes(View(0.0, _warp(setup, rng, next(shifts), mirrored=mirrors)))
 
         allowed = max(when_moved / 2, _FEWEST_CHANGES)
-        strength = next((s for s in _STRENGTHS if changes(View(s, None)) <= allowed), _STRENGTHS[-1])
+        first = bisect_left(
+            _STRENGTHS[:-1], True, key=lambda strength: changes(View(strength, None)) <= allowed
+        )
+        strength = _STRENGTHS[first]
 
         # Every other view is mirrored or, where a mirror image is another thing, turned a little.
         views = []
         for i in range(setup.views):
             other = i % 2 == 0
             warp = _warp(setup, rng, next(shifts), mirrored=other and mirrors, turned=other and not mirrors)
-            views.append(View(strength if i in (1, 2) else 0.0, warp))
+            views.append(View(strength if i in (1, 2) or setup.views == 1 else 0.0, warp))
 
         return cls(views)
 
@@ -126,7 +130,7 @@ def takes_mirrors(setup: Setup) -> bool:
 def _counter_of_changes(setup: Setup) -> Callable[[View], float]:
     """Gives the share of clean predictions that a view changes."""
     classifier = setup.model
-    sample = setup.context.clean[:TRIAL_IMAGES]
+    sample = setup.context.clean[: _TRIAL_IMAGES // (2 if setup.has_large_images else 1)]
     labels = sample.map(lambda x: classifier(x).argmax(1), classifier)
 
     def changes(view: View) -> float:

@@ -21,7 +21,7 @@ from depthguard.numerics.norms import to_8_bit
 from depthguard.numerics.rng import Rng
 
 # blind: noise by a poor gradient, as queries give it. one-step: a single large step of noise.
-# curves: tone curves. Few of those succeed, and among the random renders they are too rare to learn from.
+# curves: tone curves. They fool the model only near a boundary, and are too rare among the random renders.
 Style = Literal["random", "blind", "one-step", "curves"]
 
 _MOST_ATTACKS = 4000
@@ -34,13 +34,14 @@ def render_batches(setup: Setup) -> Iterator[Batch]:
     on_pixels = 0.7 if setup.has_large_images else 3
     plan: list[tuple[Style, bool, float]] = [("random", False, on_pixels), ("blind", False, 0.07 * on_pixels)]
     if setup.context.has_photographs:
-        plan = [(style, False, share / 2) for style, _, share in plan]
-        plan += [("random", True, 1), ("curves", True, 0.5), ("one-step", True, 0.08)]
+        plan = [(style, False, share / 4) for style, _, share in plan]
+        plan += [("random", True, 0.9), ("curves", True, 0.3), ("one-step", True, 0.06)]
 
     for style, on_files, per_image in plan:
         count = setup.effort * min(per_image * len(setup.context.clean), _MOST_ATTACKS)
         size = 4 if setup.has_large_images else 16 if count > 2000 else 8
-        sources = _in_turn(setup, math.ceil(count / size) * size, on_files)
+        images = setup.frail if style == "curves" else setup.right
+        sources = _in_turn(setup, images, math.ceil(count / size) * size, on_files)
 
         at_once = max(setup.context.profile.batch_size // size, 1)
         for index, images in enumerate(sources.chunks(size * max(_MODEL_BATCHES * at_once, 4))):
@@ -101,9 +102,8 @@ def render_attacks(
     return found
 
 
-def _in_turn(setup: Setup, count: int, on_files: bool) -> ImageSet:
+def _in_turn(setup: Setup, right: ImageSet, count: int, on_files: bool) -> ImageSet:
     """With protected classes, every other turn is theirs. The rest still show what attacks look like."""
-    right = setup.right
     turns = torch.arange(count) + on_files * len(right) // 2
     rows = turns % len(right)
 
