@@ -16,6 +16,7 @@ from PIL import Image
 
 import depthguard as dg
 from depthguard.cli.main import main
+from depthguard.evaluation.suites import SUITES, Suite
 from depthguard.models.zoo import LeNet5
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime reads this when it is imported
@@ -68,6 +69,14 @@ def no_sample_of_what_passes():
     """A log draws it from the system's randomness."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("depthguard.pipeline.recorder._SAMPLED", 0)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def bare_suite():
+    """It has no attacks. Unlike "none", it runs the honest edits and the attacker who knows the guard."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(SUITES, "bare", Suite())
         yield
 
 

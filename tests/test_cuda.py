@@ -1,10 +1,13 @@
 """Every detector and attack on a GPU. These need no data set, and none of conftest.py's fixtures."""
 
 import copy
+import io
+import os
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import depthguard as dg
 from depthguard.api.guard import fitted
@@ -15,9 +18,11 @@ from depthguard.numerics.noise import Noise, generator, image_ids
 from depthguard.numerics.norms import size
 from depthguard.testing import _small_problem
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+# With "cpu", the tests of whole workflows check themselves on a machine that has no GPU.
+GPU = os.environ.get("DEPTHGUARD_TEST_DEVICE", "cuda")
 
-GPU = "cuda"
+pytestmark = pytest.mark.skipif(GPU == "cuda" and not torch.cuda.is_available(), reason="needs a CUDA device")
+
 BUDGET = 16 / 255
 SECOND_MODEL = """
 import copy
@@ -106,3 +111,67 @@ def test_the_model_stays_on_its_device_and_torch_keeps_its_settings():
     assert {(p.device.type, p.dtype) for p in classifier.model.parameters()} == {(GPU, torch.float16)}
     assert settings == (torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32)
     assert torch.equal(torch.cuda.get_rng_state(), random_state)
+
+
+@pytest.fixture(scope="module")
+def photographs(tmp_path_factory):
+    """Folders of files that are larger than the model's input."""
+    _, x, y = _small_problem()
+    folder = tmp_path_factory.mktemp("photographs")
+    for row, (image, label) in enumerate(
+        zip(x.mul(255).byte().permute(0, 2, 3, 1).numpy(), y.tolist(), strict=True)
+    ):
+        path = folder / f"{'holdout' if row < 200 else 'test'}/{label}/{row}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).resize((48, 48)).save(path)
+
+    return folder
+
+
+def on_files(device):
+    """The model, and its convolutions as a backbone."""
+    model = copy.deepcopy(_small_problem()[0]).to(device)
+    backbone = torch.nn.Sequential(
+        *copy.deepcopy(model)[:2], torch.nn.Flatten(), torch.nn.Unflatten(1, (128,))
+    )
+
+    return dg.Classifier(model, 0.5, 0.25, size=12, resize="stretch"), dg.Classifier(backbone, 0.5, 0.25)
+
+
+@pytest.fixture(scope="module")
+def witnessed(photographs):
+    classifier, witness = on_files(GPU)
+
+    return dg.Guard(classifier, "fusion:effort=quick", fpr=0.1, witness=witness).fit(photographs / "holdout")
+
+
+def test_a_witness_that_was_trained_on_files_gives_the_same_verdicts_on_the_cpu(
+    witnessed, photographs, tmp_path
+):
+    witnessed.save(tmp_path / "guard")
+    here = witnessed.check(photographs / "test")
+    there = dg.Guard.load(tmp_path / "guard", *on_files("cpu")).check(photographs / "test")
+
+    assert witnessed.describe()["details"]["witness fine-tuned"]
+    assert np.allclose(there.score, here.score, rtol=1e-3, atol=0.01 * here.score.std())
+    assert (there.disputed == here.disputed).mean() > 0.95 < (there.second_label == here.second_label).mean()
+
+
+def test_evaluate_attacks_the_files_and_the_guard(witnessed, photographs, tmp_path):
+    results = dg.evaluate(witnessed, photographs / "test", max_attacked=6, out=tmp_path)
+    (figures,) = results["guards"].values()
+
+    assert results["suite"] == "uploads" and results["model"]["device"].startswith(GPU)
+    assert figures["headline"]["mean_caught"] > 0 and figures["adaptive"]["images"] > 0
+
+
+def test_the_service_gives_the_librarys_verdicts(witnessed, photographs, tmp_path):
+    from tests.serving.conftest import serving
+
+    files = [path.read_bytes() for path in sorted(photographs.glob("test/*/*.png"))[:20]]
+    with serving(witnessed, monitor=True, log=tmp_path) as client:
+        results = client.post("/check", files=[("file", io.BytesIO(file)) for file in files]).json()[
+            "results"
+        ]
+
+    assert [result["score"] for result in results] == pytest.approx(witnessed.check(files).score, abs=1e-2)

@@ -54,6 +54,7 @@ class Bench:
     holdout: Pair
     reference: Pair
     test: Pair
+    witness: dg.Classifier | None = None
 
 
 def load(name: str, device: str = "cpu", test_images: int | None = None) -> Bench:

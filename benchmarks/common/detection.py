@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import depthguard as dg
+from benchmarks.common import released
 from benchmarks.common.data import MODELS, Bench, first, load, load_model
 from benchmarks.common.options import Size, add_sizes, parser
 
@@ -62,7 +63,7 @@ class Setup:
             else load_model(self.data, self.device, self.witness)
         )
 
-        return replace(bench, classifier=bench.classifier.with_witness(witness))
+        return replace(bench, witness=witness)
 
     def evaluation_options(self) -> dict[str, Any]:
         return {
@@ -95,13 +96,19 @@ def setup(options: argparse.Namespace) -> Setup:
 
 
 def guard(
-    classifier: dg.Classifier, detector: str, holdout: Any, reference: Any, fpr: float = 0.05, **options: Any
+    classifier: dg.Classifier,
+    detector: str,
+    holdout: Any,
+    reference: Any,
+    fpr: float = 0.05,
+    witness: dg.Classifier | None = None,
+    **options: Any,
 ) -> dg.Guard:
     """``detector`` is a spec to fit, with these ``options``, or a stored guard."""
     if not detector.endswith(".safetensors"):
-        return dg.Guard(classifier, detector, fpr).fit(holdout, reference, **options)
+        return dg.Guard(classifier, detector, fpr, witness=witness).fit(holdout, reference, **options)
 
-    stored = dg.Guard.load(detector, classifier)
+    stored = dg.Guard.load(detector, classifier, witness)
     stored.fpr = fpr
 
     return stored
@@ -113,11 +120,21 @@ def evaluate(
     suite: str,
     attacks: Sequence[str] = (),
     without: Sequence[str] = (),
+    rates: Sequence[float] | None = None,
 ) -> Results:
-    """Test the guard that `depthguard fit` makes when it is given no attacks, or a stored guard."""
-    bench = setup.load()
-    tested = guard(
-        bench.classifier, detector, bench.holdout, bench.reference, without=without, cache=setup.cache
-    )
+    """Test the guard that `depthguard fit` makes when it is given no attacks, or a stored guard.
 
-    return dg.evaluate(tested, bench.test, suite=suite, attacks=attacks, **setup.evaluation_options())
+    The detector ``released.COMMIT`` is that release's default.
+    """
+    bench = setup.load()
+    if detector == released.COMMIT:
+        tested = released.guard(bench.classifier, bench.holdout, bench.reference, 0.05, without, setup.cache)
+    else:
+        data = (bench.holdout, bench.reference)
+        tested = guard(
+            bench.classifier, detector, *data, witness=bench.witness, without=without, cache=setup.cache
+        )
+
+    return dg.evaluate(
+        tested, bench.test, suite=suite, attacks=attacks, fpr=rates, **setup.evaluation_options()
+    )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks._transcripts import RUNS
+from benchmarks.common.transcripts import OUT
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     )
     options.add_argument("--device", default="cpu")
     options.add_argument("--jobs", type=count, default=1, help="processes that share the work")
-    options.add_argument("--out", type=Path, default=RUNS, help="keeps finished cases and generated attacks")
+    options.add_argument("--out", type=Path, default=OUT, help="keeps finished cases and generated attacks")
 
     return options
 

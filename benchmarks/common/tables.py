@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 
-def table(header: Sequence[str], rows: Iterable[Iterable[Any]], title: str | None = None) -> None:
-    """Print Markdown. Floats get one decimal, and None a dash."""
-    if title:
-        print(f"### {title}\n")
+def table(header: Sequence[str], rows: Iterable[Iterable[Any]], name: str) -> None:
+    """Print Markdown. Floats get one decimal, and None a dash. The docs call a table by its ``name``."""
+    print(f"### {name}\n")
 
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(_cell, row)) + " |")

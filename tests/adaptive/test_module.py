@@ -122,7 +122,7 @@ def test_the_gradient_goes_through_a_witness():
 
     scores = witness(x)[:, 0].sort().values
     parts = fitted(with_detector(guard, Dissent(), scores))
-    guard = guard_of(replace(parts, classifier=parts.classifier.with_witness(witness)))
+    guard = guard_of(replace(parts, classifier=parts.classifier.replace(witness=witness)))
     module = dg.as_module(guard, fpr=0.5)
 
     assert torch.equal(module(x).argmax(1), expected(guard, x, fpr=0.5))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import depthguard as dg
-from benchmarks._blacklight import Blacklight
+from benchmarks.evasion.blacklight import Blacklight
 from depthguard.adaptive.queries.attack import QueryAttack
 from depthguard.adaptive.queries.disguises import Disguise
 from depthguard.adaptive.queries.oracle import Oracle, Query, guarded, unguarded
@@ -64,7 +64,11 @@ def test_the_oracle_gives_the_guards_own_verdicts(digit_guard, digits):
     verdicts = digit_guard.check(x)
 
     assert 0 < verdicts.flagged.sum() < len(x)
-    assert judged.flagged.tolist() == verdicts.flagged.tolist() == (judged.excess > 0).tolist()
+    assert (
+        judged.flagged.tolist()
+        == (verdicts.flagged | verdicts.disputed).tolist()
+        == (judged.excess > 0).tolist()
+    )
     assert judged.logits.argmax(1).tolist() == verdicts.label.tolist()
     assert judged.p_value.numpy() == pytest.approx(verdicts.p_value)
 

@@ -15,6 +15,7 @@ from depthguard.adaptive.search import judge, search
 from depthguard.adaptive.whitebox import LEVEL
 from depthguard.api.guard import fitted, guard_of
 from depthguard.detectors.base import Detector, Scored
+from depthguard.models.guarded import guarded
 from depthguard.numerics.norms import INF, size, to_8_bit
 
 
@@ -164,7 +165,7 @@ def test_the_quick_search_finds_a_near_boundary_that_likelier_classes_hide(norm)
 
     x = torch.full((1, 1, 8, 8), 0.4)
     y = torch.zeros(1, dtype=torch.long)
-    defence = Defence(dg.Classifier(model), None, torch.zeros(5), 1.0)
+    defence = Defence(guarded(dg.Classifier(model)), None, torch.zeros(5), 1.0)
     exact = gaps[1:] / (slopes[1:] * (16 if norm == INF else 4))
 
     def smallest(rounds):

@@ -8,8 +8,8 @@ from importlib import import_module
 import pytest
 
 from benchmarks import common
-from benchmarks.__main__ import commands
 from benchmarks.common import cases
+from benchmarks.runs import RUNS
 
 
 def test_help_lists_every_command_and_each_can_be_imported():
@@ -17,10 +17,10 @@ def test_help_lists_every_command_and_each_can_be_imported():
         [sys.executable, "-m", "benchmarks", "--help"], cwd=common.ROOT, capture_output=True, text=True
     )
 
-    assert {"attacks", "data", "fusion", "papers", "publish"} <= set(commands())
-    for name, file in commands().items():
+    assert {"attacks", "data", "fusion", "papers", "publish"} <= set(RUNS)
+    for name, line in RUNS.items():
         assert f"\n{name} " in done.stdout
-        assert callable(import_module(f"benchmarks.{file.stem}").main)
+        assert callable(import_module(f"benchmarks.{line.split()[0]}").main)
 
 
 def test_a_rerun_resumes_unless_the_sizes_the_code_or_the_data_changed(run, folder, monkeypatch):
@@ -43,9 +43,9 @@ def test_a_guard_beside_another_has_the_figures_of_its_own_run(run, cells):
     both, measured = run(*command, "--detector=softmax", "--detector=kd")
 
     assert measured == 1
-    assert cells(both, "Caught (%), at false alarms of") == ["5%", "1%", "`kd`: 1%"]
-    for row in ("Mean over families", "Flagged: clean"):
-        assert cells(both, row)[-1] == cells(alone, row)[1]
+    assert cells(both, "Caught, %") == ["Flagged", "Disputed", "`kd`"]
+    for row in ("Mean over families", "Clean images stopped"):
+        assert cells(both, row)[-1] == cells(alone, row)[0]
 
 
 def test_missing_data_is_one_line(run):

@@ -12,10 +12,10 @@ from sklearn.metrics import roc_auc_score
 
 import depthguard as dg
 from benchmarks import common
-from benchmarks._papers import attackdist, authors_attacks, controls, costs, hamper, plan, published
-from benchmarks._papers.aware import aware
-from benchmarks._papers.study import blind, open_study
 from benchmarks.common import data
+from benchmarks.papers import attackdist, authors_attacks, controls, costs, hamper, plan, published
+from benchmarks.papers.aware import aware
+from benchmarks.papers.study import blind, open_study
 from depthguard.attacks.registry import ATTACKS
 
 SPECS = ["fgsm:eps=0.125", "fgsm:eps=0.25"]
@@ -155,7 +155,7 @@ def test_every_table_and_picture_of_hamper(run, cells, few, folder, monkeypatch,
     (tmp_path / "cifar10").symlink_to(folder / "mnist")
     monkeypatch.setattr(data, "DATA", tmp_path)
     monkeypatch.setitem(data.MODELS, "cifar10", data.MODELS["mnist"])
-    monkeypatch.setattr("benchmarks.data.PARTS", [])
+    monkeypatch.setattr("benchmarks.tools.data.PARTS", [])
     monkeypatch.setattr(hamper, "AWARE", hamper.AWARE[:4])
     monkeypatch.setattr(hamper, "HARDER_CW", ["cw:steps=5,searches=1", "fgsm:eps=0.3"])
     monkeypatch.setattr(hamper, "AUTHORS_FORMS", {SPECS[0]: "one-transform"})

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import depthguard as dg
-from benchmarks import peers
+from benchmarks.evasion import peers
 from depthguard.adaptive.search import judge
 from depthguard.numerics.norms import size, to_8_bit
 

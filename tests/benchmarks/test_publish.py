@@ -3,7 +3,8 @@ import re
 import pytest
 
 import depthguard as dg
-from benchmarks import publish
+from benchmarks.runs import RUNS
+from benchmarks.tools import publish
 
 PAGES = {name: (publish.ROOT / name).read_text("utf-8") for name in publish.PAGES}
 
@@ -26,18 +27,21 @@ def test_each_kept_transcript_has_a_table_in_the_docs():
     assert kept == {publish.transcript_of(command, publish.ROOT) for command in commands}
 
 
-def test_a_runs_table_replaces_the_one_under_its_marker(run, monkeypatch, tmp_path):
-    command = "fusion --data=mnist --few --suite=quick --detector=softmax"
+def test_a_runs_table_and_figure_replace_those_at_their_markers(run, cells, monkeypatch, tmp_path):
+    text = "<!-- trial: Trained on -->\n{}\n\nIt flags <!--trial|Trained on|Mean|Flagged-->{}<!---->%.\n"
     page = tmp_path / "page.md"
-    page.write_text(f"Before\n\n<!-- table 2 of: {command} -->\n| Old |\n| --- |\n\nAfter\n")
+    page.write_text(text.format("| Old |\n| --- |", "101"))
     monkeypatch.setattr(publish, "PAGES", ["page.md"])
+    monkeypatch.setitem(RUNS, "trial", "detection.cifar --data=mnist --few --suite=quick --detector=softmax")
 
     with pytest.raises(dg.DepthguardError, match="run that command first"):
         publish.publish(tmp_path, tmp_path)
     assert "Old" in page.read_text("utf-8")
 
-    printed, _ = run(*command.split(), "--jobs=1")
+    printed, _ = run("trial", "--jobs=1")
     publish.publish(tmp_path, tmp_path)
 
-    second = printed.split("\n\n")[1]
-    assert page.read_text("utf-8") == f"Before\n\n<!-- table 2 of: {command} -->\n{second}\n\nAfter\n"
+    table = printed.split("### Trained on\n\n")[1].split("\n\n")[0]
+    assert page.read_text("utf-8") == text.format(
+        table, round(float(cells(printed, "Mean over families")[0]))
+    )

@@ -4,8 +4,8 @@ import torch
 from safetensors.torch import load_file
 
 import depthguard as dg
-from benchmarks import train
 from benchmarks.__main__ import main
+from benchmarks.tools import train
 
 
 @pytest.fixture

@@ -51,7 +51,7 @@ def test_a_failure_loses_nothing(cli, guard_file, digits, tmp_path):
 
 def test_a_clean_batch_replaces_the_file(cli, guard_file, digits, tmp_path):
     status, _, error = cli("calibrate", guard_file, "--data", saved(digits[0][600:920], tmp_path))
-    assert (status, error) == (0, "")
+    assert status == 0 and error.count("\n") == 1 and "`disputed` keeps its old threshold" in error
     assert dg.Guard.load(guard_file).describe()["images"]["calibration"] == 320
 
 

@@ -15,6 +15,6 @@ def test_detectors_may_share_one_flag_or_repeat_it(cli, lenet_weights, digits, t
     results = json.loads((tmp_path / "results.json").read_text())
     assert (status, results["setting"], results["rounded"]) == (0, "aware", False)
     assert results["guards"].keys() == {"softmax", "kd", "hamper:halfspaces=50"}
-    assert printed.count("Catches") == 3
+    assert printed.count("Stops") == 3
     mean = results["guards"]["kd"]["groups"]["all"]["mean"]
     assert f"{100 * mean['auroc']:.1f} (" in printed.partition("mean AUROC (FPR@95)")[2]

@@ -21,8 +21,8 @@ def test_the_demo_ends_with_a_report_and_a_command_that_works(cli, all_digits, t
     out = tmp_path / "demo-output"
     assert status == 0
     assert json.loads((out / "results.json").read_text())["model"]["accuracy"] > 0.7
-    assert "Catches" in printed
-    assert "Catches" in (out / "report.html").read_text("utf-8")
+    assert "Stops" in printed
+    assert "Stops" in (out / "report.html").read_text("utf-8")
     with Image.open(out / "examples.png") as picture:
         assert picture.width > picture.height > 300
     assert cli(*shlex.split(printed.partition("Next, try: depthguard")[2]))[0] == 0

@@ -33,7 +33,7 @@ def test_the_adaptive_suite_shows_each_attacker(cli, lenet, digits, test_file, t
     )
     page = (tmp_path / "report.html").read_text("utf-8")
     assert status == 0
-    for expected in ("knows the model", "knows the method", "has the guard file", "in L2", "in L∞"):
+    for expected in ("sends PGD on the model", "knows the method", "has the guard file", "in L2", "in L∞"):
         assert expected in printed
         assert expected in page
 
@@ -50,7 +50,7 @@ def test_a_bad_suite_is_one_line(cli, digit_guard_file, test_file, tmp_path):
     ("limits", "expected", "last_line"),
     [
         ((), 0, "Wrote"),
-        (("--min-caught", 0, "--max-false-alarms", 1), 0, "The gate passed"),
+        (("--min-caught", 0, "--max-false-alarms", 1), 0, "limits"),
         (("--max-false-alarms", 0), 1, "over the limit of 0%"),
         (("--min-caught", 1), 1, "under the limit of 100%"),
     ],
@@ -62,7 +62,7 @@ def test_limits_decide_the_exit_status(cli, lenet, digits, test_file, tmp_path, 
         *("--attack", "fgsm:eps=0.3", "--no-adaptive", "--no-report", *limits),
     )
     assert status == expected
-    assert last_line in printed.splitlines()[-1]
+    assert last_line in printed.split("\n\n")[-2].splitlines()[-1]
 
 
 def test_the_recorded_command_repeats_the_run(cli, digit_guard_file, test_file, tmp_path):

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import depthguard as dg
 from depthguard.detectors.baselines.softmax import Softmax
@@ -70,3 +71,40 @@ def test_a_guard_file_still_imports_no_code(cli, lenet_weights, digits, tmp_path
 
     assert cli(*command, "--model", "net.py:build")[0] == 0
     assert dg.Guard.load("second", model).threshold == guard.threshold
+
+
+def test_a_refit_without_the_old_reference_or_marks_stops_unless_that_is_meant(
+    cli, lenet_weights, digits, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    np.savez("data.npz", x=digits[0][:150])
+    np.savez("reference.npz", x=digits[0][150:300])
+    for table, rows in (("a", range(400, 406)), ("b", range(406, 409))):
+        for row in rows:
+            Image.fromarray(digits[0][row, ..., 0]).save(f"{row}.png")
+        (tmp_path / f"{table}.csv").write_text(
+            "file,verdict\n" + "".join(f"{row}.png,attack\n" for row in rows)
+        )
+
+    model = [
+        "--model",
+        "zoo:lenet5",
+        "--weights",
+        lenet_weights,
+        "--detector",
+        "fusion:effort=quick,signals=confidence",
+    ]
+    reference = ["--reference", "reference.npz"]
+    marks = ["--feedback", "a.csv", "--feedback", "b.csv"]
+    assert cli("fit", *model, "--data", "data.npz", *reference, *marks, "--out", "first")[0] == 0
+    assert dg.Guard.load("first").describe()["images"]["feedback"] == 9
+
+    again = ["fit", "--like", "first", "--data", "data.npz", "--out", "second"]
+    for given, missing in ((marks, "--reference"), (reference, "--feedback")):
+        status, _, error = cli(*again, *given)
+        assert status == 2 and missing in error
+
+    status, printed, _ = cli(*again, *marks, "--force", "--honest", "reference.npz")
+    flagged = [dg.Guard.load(name).check(digits[0][150:300]).flagged.mean() for name in ("first", "second")]
+    (line,) = (line for line in printed.splitlines() if "reference.npz" in line)
+    assert status == 0 and all(f"{100 * share:.1f}" in line for share in flagged)

@@ -17,10 +17,12 @@ from PIL import Image
 
 import depthguard as dg
 from depthguard.api.guard import fitted
+from depthguard.detectors.registry import DETECTORS
 from depthguard.scan import output, run, scoring
 from depthguard.scan.listing import list_inputs
 
 COLUMNS = ["input", "label", "score", "p_value", "flagged", "error"]
+DISPUTE = ["disputed", "second_label"]
 NAMES = ["zero", "one", "two", "three", "four", "five", "six", "=seven", "eight, 8", "nine"]
 
 
@@ -67,7 +69,7 @@ def assert_same(rows, others):
 def test_rows_are_the_librarys_verdicts_in_input_order(scan, digit_guard, inputs):
     status, out, _ = scan("folder/5.png", "digits.npz", "folder", "--fpr", 0.5)
     rows, wanted = parse(out), digit_guard.check(np.concatenate([inputs[5:6], inputs, inputs[:6]]), fpr=0.5)
-    assert (status, list(rows[0])) == (0, COLUMNS)
+    assert (status, list(rows[0])) == (0, COLUMNS + DISPUTE)
     names = ["folder/5.png", *(f"digits.npz[{i}]" for i in range(40)), *(f"folder/{i}.png" for i in range(6))]
     assert column(rows, "input") == names
     assert column(rows, "label", int) == wanted.label.tolist()
@@ -91,30 +93,39 @@ def test_typed_formats(scan, name):
     Path("folder/6.png").touch()
     assert scan("folder", "--out", name, "--classes", "names.txt")[0] == 1
     *rows, failed = load(name)
-    assert list(failed) == [*COLUMNS, "class_name"]
-    assert [type(value) for value in rows[0].values()] == [str, int, float, float, bool, type(None), str]
+    assert list(failed) == [*COLUMNS, "class_name", *DISPUTE, "second_class_name"]
+    assert [type(value) for value in rows[0].values()] == [
+        str,
+        int,
+        float,
+        float,
+        bool,
+        type(None),
+        str,
+        bool,
+        int,
+        str,
+    ]
     assert column(rows, "class_name") == [NAMES[row["label"]] for row in rows]
     assert [key for key, value in failed.items() if value is not None] == ["input", "error"]
 
 
-def test_csv_has_six_columns_unless_more_are_asked_for(scan):
-    assert list(parse(scan("folder", "--classes", "names.txt")[1])[0]) == COLUMNS
+def test_csv_has_eight_columns_unless_more_are_asked_for(scan):
+    assert list(parse(scan("folder", "--classes", "names.txt")[1])[0]) == COLUMNS + DISPUTE
     rows = parse(scan("digits.npz", "--classes", "names.txt", "--names")[1])
     assert {7, 8} <= set(column(rows, "label", int))
     assert column(rows, "class_name") == [NAMES[int(row["label"])].replace("=", "'=") for row in rows]
 
 
 def test_explain_adds_each_signal_and_the_largest(scan, monkeypatch):
-    check = dg.Guard.check
+    def explained(self, classifier, x):
+        scored = self.score(classifier, x)
+        label = scored.logits.argmax(1)
+        return replace(scored, signals={"a": label - 4.5, "b": 4.5 - label})
 
-    def explained(self, images, **options):
-        verdicts = check(self, images)
-        signals = {"a": verdicts.label - 4.5, "b": 4.5 - verdicts.label}
-        return replace(verdicts, signals=signals if options.get("explain") else {})
-
-    monkeypatch.setattr(dg.Guard, "check", explained)
+    monkeypatch.setattr(DETECTORS["hamper"], "explain", explained)
     failed, *rows = parse(scan("missing.png", "digits.npz", "--explain")[1])
-    assert list(failed) == [*COLUMNS, "driver", "signal_a", "signal_b"]
+    assert list(failed) == [*COLUMNS, "driver", "signal_a", "signal_b", *DISPUTE]
     assert column(rows, "driver") == ["a" if label > 4 else "b" for label in column(rows, "label", int)]
     assert column(rows, "signal_a", float) == [label - 4.5 for label in column(rows, "label", int)]
 
@@ -251,7 +262,7 @@ def test_resuming_something_else_is_refused(scan, cli, lenet, digits, inputs):
         ("other options", scan("folder", "digits.npz", "--classes", "names.txt", "--names", *resume)),
     ]
     Image.fromarray(255 - inputs[4, ..., 0]).save("folder/4.png")
-    attempts.append(("folder/4.png now gets", scan("folder", "digits.npz", *resume)))
+    attempts.append(("folder/4.png or its row has changed", scan("folder", "digits.npz", *resume)))
     for cause, (status, _, err) in attempts:
         assert status == 2
         assert cause in err
@@ -353,17 +364,11 @@ def test_resuming_notices_a_change_from_before_the_last_row(scan, inputs, change
     )
 
 
-def test_resuming_scores_few_unchanged_rows_again(scan, monkeypatch):
-    def counting(guard, items):
-        again.extend(items)
-        return scoring.scan_items(guard, items)
+def test_resuming_scores_no_row_again(scan, monkeypatch):
+    scan("digits.npz", "folder", "--out", "out.csv")
+    monkeypatch.setattr(scoring, "check", None)
 
-    again = []
-    scan("digits.npz", "--out", "out.csv")
-    scan("digits.npz", "folder", "--out", "out.csv", "--resume")
-    monkeypatch.setattr("depthguard.scan.resume.scan_items", counting)
     assert scan("digits.npz", "folder", "--out", "out.csv", "--resume")[0] == 0
-    assert len(again) == 6
 
 
 def test_two_scans_do_not_share_an_output(scan):

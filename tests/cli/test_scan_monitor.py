@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import depthguard as dg
-from tests.cli.test_scan import COLUMNS, load, parse
+from tests.cli.test_scan import COLUMNS, DISPUTE, load, parse
 
 MARKS = ["probing", "marked_by", "cluster"]
 
@@ -48,7 +48,10 @@ def test_the_marks_are_the_librarys(scan, cli, digit_guard, traffic):
         wanted = dg.Monitor(digit_guard).check(x, client).probing
         assert [row["probing"] for row in rows] == wanted.tolist() and f"marked {wanted.sum()} as" in error
         assert [row["marked_by"] for row in rows[-3:]] == [None, "links", "client" if client else None]
-        assert list(failed) == COLUMNS + MARKS + ["client"] * bool(client) and failed["probing"] is None
+        assert (
+            list(failed) == COLUMNS + MARKS + ["client"] * bool(client) + DISPUTE
+            and failed["probing"] is None
+        )
 
     assert cli("review", "out.jsonl", "--out", "page")[0] == 0
     page = Path("page/index.html").read_text("utf-8")
@@ -80,7 +83,7 @@ def test_a_resumed_scan_gives_the_same_marks(scan, name):
 
     Path("other.csv").write_text("\n".join(lines).replace("alice", "bob"))
     for arguments, cause in (
-        (["other.csv", *options], "other clients"),
+        (["other.csv", *options], "or its row has changed"),
         (["table.csv", "--out", name], "other options"),
     ):
         status, _, error = scan(*arguments, "--resume")

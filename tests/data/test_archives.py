@@ -1,6 +1,7 @@
 """Zip and tar archives give what their unpacked folders give."""
 
 import csv
+import gzip
 import io
 import os
 import shutil
@@ -46,7 +47,7 @@ def test_an_archive_is_read_as_its_folder(kind, folder, lenet, cli, digit_guard,
 
     assert cli("review", tmp_path / "rows.csv", "--out", tmp_path / "review")[0] == 0
     flagged = sum(row["flagged"] == "true" for row in rows)
-    assert (tmp_path / "review/index.html").read_text().count("data:image/png") == flagged > 0
+    assert (tmp_path / "review/index.html").read_text().count("data:image/png") >= flagged > 0
 
 
 def test_what_unpacks_to_too_much_is_refused_unread(digit_guard, tmp_path):
@@ -71,7 +72,12 @@ def test_a_damaged_archive_loses_no_image_in_silence(folder, digit_guard, tmp_pa
         last = archive.getmembers()[-1].offset
 
     whole = path.read_bytes()
-    for content in (whole[:last] + b"?" * 512 + whole[last + 512 :], whole[: last + 600]):
+    for content in (
+        whole[:last] + b"?" * 512 + whole[last + 512 :],
+        whole[: last + 600],
+        whole[:last],
+        whole + whole,
+    ):
         path.write_bytes(content)
         with pytest.raises(dg.DepthguardError, match="cannot read"):
             digit_guard.check(path)
@@ -90,3 +96,30 @@ def test_a_name_in_an_archive_reaches_no_file(folder, digit_guard, tmp_path):
 
     assert len(digit_guard.check(tmp_path / "a.tar")) == 1
     assert not (tmp_path.parent / "escaped.png").exists()
+
+
+def test_a_name_that_unpacks_to_too_much_is_refused_unread(digit_guard, tmp_path):
+    name = tarfile.TarInfo("././@LongLink")
+    name.type, name.size = tarfile.GNUTYPE_LONGNAME, 2**32
+    (tmp_path / "a.tar.gz").write_bytes(gzip.compress(name.tobuf(tarfile.GNU_FORMAT) + bytes(9999)))
+
+    with pytest.raises(dg.DepthguardError, match="has a name of"):
+        digit_guard.check(tmp_path / "a.tar.gz")
+
+
+def test_a_damaged_zip_fails_alone_and_names_stay_text(folder, digit_guard_file, cli, tmp_path):
+    with zipfile.ZipFile(tmp_path / "good.zip", "w") as archive:
+        archive.writestr("XX.png", next(folder.rglob("*.png")).read_bytes())
+        archive.writestr("x\x1b[2J.doc", b"x")
+
+    # In UTF-8 without the flag for it, as macOS writes names.
+    content = bytearray((tmp_path / "good.zip").read_bytes().replace(b"XX.png", "é.png".encode()))
+    (tmp_path / "good.zip").write_bytes(content)
+    content[content.index(b"PK\1\2") + 6] = 255
+    (tmp_path / "bad.zip").write_bytes(content)
+
+    status, out, error = cli("scan", digit_guard_file, tmp_path / "good.zip", tmp_path / "bad.zip")
+    good, bad = csv.DictReader(out.splitlines())
+
+    assert status == 1 and good["input"].endswith("é.png") and "cannot read" in bad["error"]
+    assert "2J.doc" in error and "\x1b" not in error

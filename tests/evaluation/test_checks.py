@@ -44,7 +44,7 @@ def test_two_draws_of_halfspaces_are_caught(lenet, digits, seeds, leaks):
     results = dg.evaluate(Leaky(lenet, "softmax").fit(reference), rows(digits, 1000, 1100), **BARE)
     guard = results["guards"]["softmax"]
     if leaks:
-        assert guard["clean_against_clean_auroc"] > 0.8
+        assert abs(guard["clean_against_clean_auroc"] - 0.5) > 0.3
         assert levels(results)["Clean against clean is not 50"] == "failure"
         assert guard["verdict"][0].startswith("A self-check failed")
     else:
@@ -76,7 +76,7 @@ def test_testing_on_the_holdout_fails(digit_guard, digits):
 def test_images_unlike_the_calibration_break_the_promise(digit_guard, digits):
     x, y = rows(digits, 1000, 1100)
     noisy = np.maximum(x, np.random.default_rng(0).integers(0, 160, x.shape, np.uint8))
-    found = levels(dg.evaluate(digit_guard, (noisy, y), **BARE))
+    found = levels(dg.evaluate(digit_guard, (noisy, y), **BARE | {"suite": "bare"}))
     assert found["False alarms exceed the promise"] == "failure"
     assert found["Harmless changes raise false alarms"] == "warning"
 
@@ -110,7 +110,7 @@ def test_a_failed_adaptive_attack_is_not_sold_as_robustness(digit_guard, digits,
     monkeypatch.setattr(
         guard_scores, "study", lambda *_, **__: {"images": 20, "norms": norms, "findings": []}
     )
-    results = dg.evaluate({"g": digit_guard}, rows(digits, 1000, 1020), suite="none", out=tmp_path)
+    results = dg.evaluate({"g": digit_guard}, rows(digits, 1000, 1020), suite="bare", out=tmp_path)
     assert levels(results)["The adaptive attack is inconclusive"] == "warning"
     assert "inconclusive" in results["guards"]["g"]["verdict"][-1]
     assert "<dd>unknown</dd>" in (tmp_path / "report.html").read_text("utf-8")

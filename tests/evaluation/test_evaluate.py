@@ -195,7 +195,7 @@ class Detached(torch.nn.Module):
 def test_a_model_without_gradients_gets_the_attacks_that_need_none(lenet, digits, unseen, tmp_path):
     guard = dg.Guard(dg.Classifier(Detached(lenet.model)), "softmax").fit(digits[0][:100])
     attacks = ["pgd", "square:eps=0.4,steps=20", "deepfool"]
-    found = dg.evaluate(guard, unseen, suite="none", attacks=attacks, max_attacked=20, cache=tmp_path)
+    found = dg.evaluate(guard, unseen, suite="bare", attacks=attacks, max_attacked=20, cache=tmp_path)
 
     (finding,) = [item for item in found["findings"] if item["title"] == "The model gives no gradients"]
     assert "pgd L∞ 8/255, deepfool L2" in finding["text"]
@@ -250,7 +250,7 @@ def test_guards_with_and_without_a_witness_run_together(lenet, digits, unseen, t
         dg.Guard(lenet, "softmax").fit(digits[0][:100]),
     ]
     few = unseen[0][:12], unseen[1][:12]
-    found = dg.evaluate(guards, few, suite="none", attacks="fgsm:eps=0.25", cache=tmp_path)
+    found = dg.evaluate(guards, few, suite="bare", attacks="fgsm:eps=0.25", cache=tmp_path)
 
     attacked = dg.attack(lenet, few, "fgsm:eps=0.25")
     for guard in guards:

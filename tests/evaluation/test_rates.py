@@ -1,13 +1,17 @@
 """The figures by rate, against `Guard.check(fpr=...)` and counts made one image at a time."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import depthguard as dg
 from depthguard.data import corruptions
 from depthguard.detectors.baselines.softmax import Softmax
 from depthguard.evaluation.advice import advice
+from depthguard.evaluation.metrics import share
 
 ATTACKS = {
     "fgsm L∞ 0.1": "fgsm:eps=0.1",
@@ -20,7 +24,7 @@ FAMILIES = {
     "iterated": ["pgd L∞ 0.15"],
     "minimal": ["deepfool L2"],
 }
-BARE = {"suite": "none", "adaptive": False, "report": False}
+BARE = {"suite": "bare", "adaptive": False, "report": False}
 
 
 @pytest.fixture(scope="module")
@@ -109,12 +113,11 @@ def test_files_of_unknown_source_do_not_count_an_image_twice(guard, made, digits
     def worst_case(*keys):
         files = [{key: getattr(attacked, key) for key in keys} for attacked in pair]
         results = dg.evaluate(guard, others, adversarial=files, **BARE)
-        return results["guards"]["softmax"]["worst_case"], [item["title"] for item in results["findings"]]
+        return results["guards"]["softmax"]["worst_case"]
 
-    assert worst_case("x", "y", "success", "source")[0]["success"]["count"] == fooled
-    guessed, titles = worst_case("x", "y", "success")
+    assert worst_case("x", "y", "success", "source")["success"]["count"] == fooled
+    guessed = worst_case("x", "y", "success")
     assert 0 < guessed["success"]["count"] <= fooled
-    assert "adversarial 1 holds images of unknown source" in titles
 
 
 def test_files_from_other_images_count_in_any_attack(guard, lenet, unseen, digits):
@@ -182,27 +185,57 @@ def test_each_figure_says_whether_the_guard_trained_on_it(
     assert [edit for edit, count in figures["benign"].items() if count["trained_on"]] == ["JPEG quality 75"]
 
 
-@pytest.mark.parametrize(("loss", "successes", "chosen"), [(0.01, 50, 0.005), (0.1, 50, 0.01), (0, 5, 0.01)])
-def test_a_lower_rate_is_advised_only_if_no_family_suffers(figures, loss, successes, chosen):
-    rates = {key: at | {"families": dict.fromkeys(FAMILIES, 0.9)} for key, at in figures["rates"].items()}
-    rates["0.005"]["families"]["iterated"] -= loss
-    families = {name: family | {"successes": successes} for name, family in figures["families"].items()}
-
-    given = advice(figures | {"rates": rates, "headline": rates["0.01"], "families": families}, [])
-    assert given["fpr"] == chosen
-    assert f"--fpr {chosen} " in given["text"][0]
-
-
 @pytest.mark.parametrize(
-    ("caught", "chosen"), [((0.5, 0.01, 0), 0.01), ((0.5, 0, 0), 0.05), ((0, 0, 0), None)]
+    ("shares", "lost", "failed", "decision"),
+    [
+        ((1, 0.95, 0.8), 0, [], "block"),
+        ((1, 1, 0.69), 0, [], "review"),
+        ((0.85, 0.85, 0.85), 0, [], "review"),
+        ((1, 1, 1), 20, [], "review"),
+        ((0.9, 0.3, 0.2), 0, [], "do not rely"),
+        ((1, 1, 1), 0, ["Clean against clean is not 50"], "do not rely"),
+    ],
 )
-def test_a_rate_that_catches_nothing_is_never_advised(figures, caught, chosen):
-    rates = {}
-    for (key, at), share in zip(figures["rates"].items(), caught, strict=True):
-        rates[key] = at | {"mean_caught": share, "families": dict.fromkeys(FAMILIES, share)}
-    families = {name: family | {"successes": 50} for name, family in figures["families"].items()}
+def test_the_decision_follows_the_stated_rule(figures, shares, lost, failed, decision):
+    figures = copy.deepcopy(figures)
+    stopped = figures["headline"]["stopped"]
+    stopped["flagged"]["honest"] = {"badges": share(lost, 100)}
+    stopped["either"] |= {
+        "families": dict(zip(FAMILIES, shares, strict=True)),
+        "mean_caught": np.mean(shares),
+        "worst_family": "minimal",
+        "edits": {},
+    }
 
-    given = advice(figures | {"rates": rates, "headline": rates["0.01"], "families": families}, [])
+    given = advice(figures, failed)
 
-    assert given["fpr"] == chosen
-    assert given["text"][0].startswith("Run it at" if chosen else "Do not rely on it")
+    assert given["decision"] == decision and given["text"][0].lower().startswith(decision)
+    assert ("badges" in given["text"][1]) == bool(lost) and given["text"][-1].startswith("Next: ")
+
+
+def test_the_reason_names_the_attack_that_gets_the_most_images_past(figures, guard, made):
+    passed = {name: (~guard.check(a.x[a.success], fpr=0.01).flagged).sum() for name, a in made.items()}
+    name = max(passed, key=passed.get)
+
+    assert f"past is {name}: {passed[name]} of" in figures["advice"]["text"][2]
+
+
+def test_with_no_suite_only_what_was_given_runs_each_under_its_name(guard, made, unseen, tmp_path):
+    folders = {
+        "dark": unseen[0] // 4,
+        "forged": made["fgsm L∞ 0.25"].x[:30],
+        "more": made["deepfool L2"].x[:30],
+    }
+    for name, images in folders.items():
+        (tmp_path / name).mkdir()
+        for row, image in enumerate(images):
+            Image.fromarray(image[..., 0]).save(tmp_path / name / f"{row}.png")
+
+    own = [tmp_path / "forged", tmp_path / "more"]
+    results = dg.evaluate(guard, unseen, suite="none", adversarial=own, honest={"dark": tmp_path / "dark"})
+    figures = results["guards"]["softmax"]
+    flagged = figures["headline"]["stopped"]["flagged"]
+
+    assert flagged["honest"]["dark"]["count"] == guard.check(folders["dark"], fpr=0.01).flagged.sum() > 10
+    assert list(flagged["families"]) == ["forged", "more"]
+    assert not flagged["edits"] and figures["adaptive"] is figures["probing"] is None

@@ -1,5 +1,4 @@
 import copy
-import shutil
 
 import pytest
 import torch
@@ -19,7 +18,7 @@ def report(digit_guard, lenet, digits, tmp_path_factory):
     guard.classifier = dg.Classifier(lenet.model, classes=[f"{digit}{MARKUP}" for digit in range(10)])
     attacks = ["fgsm:eps=0.1", "fgsm:eps=0.2", "spatial:rotation=0,shift=0,steps=1"]
     results = dg.evaluate(
-        {MARKUP: guard}, test, suite="none", attacks=attacks, adversarial=file, out=out, max_clean=12
+        {MARKUP: guard}, test, suite="bare", attacks=attacks, adversarial=file, out=out, max_clean=12
     )
     return out / "report.html", results["guards"][MARKUP]["verdict"]
 
@@ -28,38 +27,37 @@ def test_the_verdict_carries_an_adaptive_run(report):
     assert "the guard file" in report[1][-1]
 
 
-def test_the_page_in_a_browser(report):
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs chromium on the PATH")
+def test_the_page_in_a_browser(browser, report):
     (path, verdict), requested = report, []
-    with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(
-            executable_path=program, args=["--disable-background-networking"]
-        ).new_page()
-        page.on("request", lambda request: requested.append(request.url))
-        page.goto(path.as_uri())
-        assert [url for url in requested if not url.startswith("data:")] == [path.as_uri()]
-        assert page.locator("h2").first.inner_text() == verdict[0]
-        text = page.inner_text("body")
-        for expected in (
-            *(f"7{MARKUP}", "&lt;b&gt; {{1+1}}.npz", "no successes", "ROC curves", "Score distributions"),
-            *("Detection against ε", "AUROC against", "Price of evasion", "What drove the verdicts"),
-            *("By predicted class", "Weights by layer", "Time per image", "change ×", "JPEG quality 75"),
-            *("By false-alarm rate", "False alarms by class", "Missed attacks", "that were flagged", "WebP"),
-            *("UTC", "depthguard.evaluate(..., suite='none'", "trained on"),
-        ):
-            assert expected in text
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-        assert page.locator("main p").nth(1).inner_text().startswith("Run it at")
-        for width in (1280, 360):
-            page.set_viewport_size({"width": width, "height": 800})
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
+    page = browser.new_page()
+    page.on("request", lambda request: requested.append(request.url))
+    page.goto(path.as_uri())
+    assert [url for url in requested if not url.startswith("data:")] == [path.as_uri()]
+    assert page.locator("h2").first.inner_text() == verdict[0]
+    text = page.inner_text("body")
+    for expected in (
+        *(f"7{MARKUP}", "&lt;b&gt; {{1+1}}.npz", "no successes", "ROC curves", "Score distributions"),
+        *("Detection against ε", "AUROC against", "Price of evasion", "What drove the verdicts"),
+        *("By predicted class", "Weights by layer", "Time per image", "change ×", "JPEG quality 75"),
+        *("By false-alarm rate", "False alarms by class", "Missed attacks", "that were flagged", "WebP"),
+        *("UTC", "depthguard.evaluate(..., suite='bare'", "trained on"),
+    ):
+        assert expected in text
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    assert (
+        page.locator("main p")
+        .nth(1)
+        .inner_text()
+        .startswith(("Block on it", "Review with it", "Do not rely on it"))
+    )
+    for width in (1280, 360):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
 
-        # Paper cannot scroll: on A4, every table has to fit.
-        page.emulate_media(media="print")
-        page.set_viewport_size({"width": 688, "height": 1000})
-        assert page.evaluate("document.documentElement.scrollWidth") <= 688
+    # Paper cannot scroll: on A4, every table has to fit.
+    page.emulate_media(media="print")
+    page.set_viewport_size({"width": 688, "height": 1000})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 688
 
 
 def test_many_classes_and_odd_images(tmp_path):

@@ -28,7 +28,7 @@ def small_run():
     test = x[130:], guard.check(x[130:]).label
     own = dg.attack(classifier, test, "fgsm:eps=12/255")
 
-    return dg.evaluate(guard, test, suite="none", attacks=["fgsm:eps=8/255", "deepfool"], adversarial=own)
+    return dg.evaluate(guard, test, suite="bare", attacks=["fgsm:eps=8/255", "deepfool"], adversarial=own)
 
 
 @pytest.fixture(scope="module")

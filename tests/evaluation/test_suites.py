@@ -43,10 +43,10 @@ def test_quick_suits_the_images():
 
 
 @pytest.mark.parametrize("shape", [DIGITS, CIFAR, PHOTOS])
-def test_broad_has_one_or_two_settings_of_every_family_but_transfer(shape):
+def test_broad_has_one_or_two_settings_of_every_family_but_transfer_and_edits(shape):
     attacks = planned("broad", shape).values()
     counts = Counter(attack.method.family for attack in attacks)
-    assert counts.keys() == {method.family for method in ATTACKS.values()} - {"transfer"}
+    assert counts.keys() == {method.family for method in ATTACKS.values()} - {"transfer", "edits"}
     assert set(counts.values()) == {1, 2}
     assert {attack.name for attack in attacks if attack.survival} >= {"smooth", "flow", "colour", "patch"}
 

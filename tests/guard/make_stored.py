@@ -19,7 +19,7 @@ from depthguard.testing import _patterns, _small_problem
 
 STORED = Path(__file__).with_name("stored")
 WHOLE_FUSION = "fusion-witness"  # with the groups of signals that the smaller files leave out
-PROTECTING = "fusion-backbone"  # with a backbone, protected classes, and a gate before each costly group
+PROTECTING = "fusion-backbone"  # with a backbone, protected classes, and a gate before the views
 SMALLER = {
     "fusion-clean": "fusion-clean:signals=confidence+counter+tones",  # the file for fusion has other signals
     "fusion": "fusion:signals=confidence+texture+views",
@@ -92,7 +92,8 @@ def main() -> None:
             continue
 
         verdicts = guard.fit((x[:200], y[:200]), references.get(name)).check(images)
-        expected = {key: getattr(verdicts, key).tolist() for key in ("label", "score", "p_value", "flagged")}
+        keys = ("label", "score", "p_value", "flagged", "dispute_p_value", "second_label")
+        expected = {key: getattr(verdicts, key).tolist() for key in keys}
 
         path.with_suffix(".json").write_text(json.dumps(expected) + "\n")
         guard.save(path)

@@ -58,6 +58,8 @@ def test_the_schema_has_every_field_of_every_built_in_class():
         for kind in stored_classes(root):
             assert kind in SCHEMA, f"add {kind.__name__} to guard/file/schema.py"
             stored = [field.name for field in fields(kind) if field.init and field.compare]
+            if kind.__name__ == "Outputs":
+                stored.remove("classes")  # the model's facts hold them
             assert sorted(SCHEMA[kind].fields.values()) == sorted(stored)
 
 

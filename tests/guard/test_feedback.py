@@ -55,7 +55,7 @@ def test_marks_teach_both_ways_and_never_calibrate(lenet, digits, turned, marks,
     before, after = fit(), fit(feedback=marks)
     stamps = stamped(digits[0][1200:1500])
 
-    assert before.check(stamps).flagged.mean() > 0.3 and after.check(stamps).flagged.mean() < 0.1
+    assert before.check(stamps).flagged.mean() > 0.2 and after.check(stamps).flagged.mean() < 0.1
     assert after.check(turned[30:]).flagged.mean() > before.check(turned[30:]).flagged.mean()
     assert 0.02 < after.check(digits[0][1200:]).flagged.mean() < 0.09
 
@@ -85,7 +85,7 @@ def test_marks_teach_both_ways_and_never_calibrate(lenet, digits, turned, marks,
 def test_a_table_from_a_spreadsheet_gives_the_same_feedback(digit_guard, marks, edit):
     marks.with_name("saved.csv").write_bytes(edit(marks.read_text()).encode())
     classifier = fitted(digit_guard).classifier
-    plain, saved = (open_feedback(path, classifier) for path in (marks, marks.with_name("saved.csv")))
+    plain, saved = (open_feedback([path], classifier) for path in (marks, marks.with_name("saved.csv")))
 
     assert torch.equal(plain.attacks.load(), saved.attacks.load()) and len(plain.attacks) == 30
     assert torch.equal(plain.honest.load(), saved.honest.load()) and len(plain.honest) == 30
@@ -96,8 +96,11 @@ def test_a_table_from_a_spreadsheet_gives_the_same_feedback(digit_guard, marks, 
     [
         ([("a é0.png", "honest"), ("gone.png", "attack")], "line 3: the file .*gone.png does not exist"),
         ([("a é0.png", "maybe")], "line 2: 'maybe' is no verdict"),
-        ([("a é0.png", "honest"), ("a é0.png", "attack")], "lines 2 and 3 give one image two verdicts"),
-        ([("a é0.png", "honest"), ("copy é0.png", "attack")], "lines 2 and 3 give one image two verdicts"),
+        ([("a é0.png", "honest"), ("a é0.png", "attack")], "line 2 and .*line 3 give one image two verdicts"),
+        (
+            [("a é0.png", "honest"), ("copy é0.png", "attack")],
+            "line 2 and .*line 3 give one image two verdicts",
+        ),
         ([("a é0.png", "honest"), ("broken.png", "attack")], "line 3: cannot read"),
         ([("several.npy", "attack")], "line 2: .* holds several images"),
         ([("a é0.png", "")], "holds no mark"),

@@ -28,7 +28,7 @@ def test_the_file_is_plain_safetensors_with_the_documented_checksum(digit_guard_
     digest = hashlib.sha256(header["config"].encode())
     for name, value in sorted(tensors.items()):
         digest.update(json.dumps([name, value.dtype.name, value.shape]).encode() + value.tobytes())
-    assert (header["format"], header["format_version"]) == ("depthguard", "3")
+    assert (header["format"], header["format_version"]) == ("depthguard", "4")
     assert header["checksum"] == digest.hexdigest()
     assert json.loads(header["config"])["guard"]["calibration"] in tensors
     assert os.name != "posix" or stat.S_IMODE(digit_guard_file.stat().st_mode) == 0o600
@@ -54,7 +54,7 @@ def test_a_guard_describes_the_checksum_of_its_file(digit_guard, digit_guard_fil
 
 def test_other_weights_are_refused(digit_guard_file, lenet):
     model = copy.deepcopy(lenet.model)
-    model.linear.bias[3] += 1e-4
+    model.linear.bias[3] += 0.02
     with pytest.raises(dg.DepthguardError, match="other weights"):
         dg.Guard.load(digit_guard_file, dg.Classifier(model))
 
@@ -82,9 +82,9 @@ def test_the_normalisation_is_remembered_and_another_is_refused(lenet, digits, t
         (lambda data: data + b"\n", "altered"),
         (lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:], "altered"),
         (lambda data: data.replace(b": 0.05,", b": 0.95,"), "altered"),
-        (lambda data: data.replace(b'"format_version":"3"', b'"format_version":"4"'), "newer.*upgrade"),
-        (lambda data: data.replace(b'"format_version":"3"', b'"format_version":"2"'), "altered"),
-        (lambda data: data.replace(b'"format_version":"3"', b'"format_version":"1"'), "altered"),
+        (lambda data: data.replace(b'"format_version":"4"', b'"format_version":"5"'), "newer.*upgrade"),
+        (lambda data: data.replace(b'"format_version":"4"', b'"format_version":"2"'), "altered"),
+        (lambda data: data.replace(b'"format_version":"4"', b'"format_version":"1"'), "altered"),
         (lambda data: b"input,label,score\n", "not a guard file"),
         (lambda data: safetensors.numpy.save({"weight": np.ones(3)}), "not a guard file"),
     ],

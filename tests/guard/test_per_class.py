@@ -158,7 +158,7 @@ def test_the_adaptive_attack_aims_at_the_threshold_of_the_class_that_it_lands_in
     verdicts = guard.check(x)
     excess = Defence.of(guard).look(x)[1].numpy()
     clear = np.abs(excess) > 0.01
-    assert np.array_equal(excess[clear] > 0, verdicts.flagged[clear])
+    assert np.array_equal(excess[clear] > 0, (verdicts.flagged | verdicts.disputed)[clear])
 
     # These pass as the rare class, and must get darker to pass as any other.
     bright = (y == RARE) & ~verdicts.flagged & (verdicts.score > guard.thresholds[:RARE].max() + 0.01)

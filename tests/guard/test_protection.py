@@ -81,7 +81,7 @@ def test_attacks_on_the_guard_and_evaluations_follow_it(guard, lenet, test):
     anywhere = dg.attack(lenet, (x, y), "deepfool")
     counts = anywhere.success & np.isin(y, PROTECTED) & ~np.isin(predicted(lenet, anywhere.x), PROTECTED)
     results = dg.evaluate(
-        guard, (x, y), suite="none", attacks="pgd:eps=0.2", adversarial=anywhere, report=False
+        guard, (x, y), suite="bare", attacks="pgd:eps=0.2", adversarial=anywhere, report=False
     )
     generated, supplied = results["attacks"].values()
     (figures,) = results["guards"].values()
@@ -121,3 +121,18 @@ def test_the_command_line_takes_names_and_a_refit_keeps_them(cli, lenet_weights,
 def test_a_bad_class_is_named(lenet, digits, protect, cause):
     with pytest.raises(dg.DepthguardError, match=cause):
         dg.Guard(lenet, "softmax", protect=protect).fit(digits[0][:100])
+
+
+def test_with_a_cutoff_labels_and_attacks_follow_the_owners_rule(lenet, digits, test, tmp_path):
+    def is_blocked(images):
+        x = torch.from_numpy(images).permute(0, 3, 1, 2) / 255
+        return (lenet(x).softmax(1)[:, PROTECTED].sum(1) >= 0.8).numpy()
+
+    dg.Guard(lenet, "softmax", protect=PROTECTED, cutoff=0.8).fit(digits[0][:400]).save(tmp_path / "guard")
+    guard = dg.Guard.load(tmp_path / "guard")
+    attacked = dg.attack(lenet, test, "deepfool", protect=PROTECTED, cutoff=0.8)
+    successes = attacked.x[attacked.success]
+
+    assert np.array_equal(np.isin(guard.check(test[0]).label, PROTECTED), is_blocked(test[0]))
+    assert not is_blocked(successes).any() and np.isin(predicted(lenet, successes), PROTECTED).mean() > 0.5
+    assert guard.check(successes).flagged.mean() > 0.9

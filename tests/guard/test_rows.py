@@ -1,9 +1,11 @@
 import csv
 import io
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from depthguard.data.batch import Input
 from depthguard.guard.verdicts import Verdicts
 from depthguard.pipeline.rows import Row
 
@@ -23,7 +25,7 @@ COLUMNS = [
 def test_a_row_comes_back_from_csv_with_the_same_32_bits():
     signals = {"depth": np.float32([0.1]), "views": np.float32([np.nan])}
     verdicts = Verdicts(np.array([7]), np.float32([1 / 3]), np.array([0.25]), np.array([False]), signals)
-    cells = Row.of(verdicts, 0, input="007", cluster=2**62 + 1).cells(COLUMNS)
+    cells = replace(Row.of(Input(name="007"), verdicts, None, 0, 0.05), cluster=2**62 + 1).cells(COLUMNS)
 
     text = io.StringIO()
     csv.writer(text).writerows([cells.keys(), cells.values()])

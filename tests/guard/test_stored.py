@@ -43,6 +43,12 @@ def test_a_stored_guard_gives_its_recorded_verdicts(path):
     assert np.allclose(verdicts.p_value, expected["p_value"], rtol=0, atol=0.05)
     assert np.array_equal(verdicts.flagged[clear], expected["flagged"][clear])
 
+    if "second_label" in expected:
+        assert np.allclose(verdicts.dispute_p_value, expected["dispute_p_value"], rtol=0, atol=0.05)
+        assert (verdicts.second_label == expected["second_label"]).mean() > 0.9
+    else:
+        assert verdicts.disputed is verdicts.second_label is None
+
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_a_stored_guard_can_be_saved_in_the_current_format(path, tmp_path):

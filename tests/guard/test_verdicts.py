@@ -1,4 +1,5 @@
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import torch
 
 import depthguard as dg
 from depthguard.api.guard import fitted, guard_of
+from depthguard.data.batch import Batch, Input
 from depthguard.guard.verdicts import Verdicts, merge_readings
 
 
@@ -41,7 +43,10 @@ def test_the_confidence_is_the_models_highest_probability(digit_guard, lenet, di
 def test_the_worst_reading_is_that_with_the_lowest_p_value():
     score = np.array([9.0, 1, 2, 5, 3, 4])
     p_value = np.array([0.5, 0.1, 0.1, 0.9, 0.2, 0.3])
-    merged = merge_readings(Verdicts(np.arange(6), score, p_value, p_value < 0.15, {"a": -score}), [3, 1, 2])
+    readings = Verdicts(np.arange(6), score, p_value, p_value < 0.15, {"a": -score})
+    guard = SimpleNamespace(record=SimpleNamespace(several_readings=None, protected=()))
+
+    merged, _ = merge_readings(guard, readings, Batch(score, [Input(3), Input(1), Input(2)]), 0.15)
 
     assert merged.label.tolist() == [0, 3, 4]
     assert merged.score.tolist() == (-merged.signals["a"]).tolist() == [2, 5, 3]

@@ -3,7 +3,7 @@
 import copy
 import json
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -82,7 +82,7 @@ def test_it_has_its_own_normalisation_or_else_the_models(lenet, second_model, ho
     x = floats(holdout[0][:20])
     expected = -margin(dg.Classifier(second_model, *used)(x), classifier(x).argmax(1))
     assert guard.check(x).score == pytest.approx(expected.numpy(), abs=1e-4)
-    assert second_model.training and classifier.witness is None
+    assert second_model.training
     assert witness.preprocessing == dg.Classifier(second_model, *own).preprocessing
 
 
@@ -177,7 +177,7 @@ def test_models_that_hide_their_weights_are_told_apart_by_their_answers(
 
 def test_the_white_box_attack_goes_through_the_witness(guard, lenet, second_model, digits):
     x, y = floats(digits[0][1000:1012]).requires_grad_(), digits[1][1000:1012]
-    defence = Defence.of(guard)
+    defence = replace(Defence.of(guard), dispute_threshold=None)
     dissent = -margin(dg.Classifier(second_model)(x), lenet(x).argmax(1))
     (expected,) = torch.autograd.grad(dissent.sum(), x)
     torch.testing.assert_close(defence.score_gradient(x)[1] * defence.spread, expected)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 import depthguard as dg
 from depthguard.data.loading import open_images
@@ -284,3 +285,72 @@ def test_a_peft_adapter_with_a_new_head(n_classes, has_config, tmp_path):
 
     dg.Guard(classifier, "softmax").fit(x).save(tmp_path / "guard")
     dg.Guard.load(tmp_path / "guard")
+
+
+TINY = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def save_processor(folder):
+    settings = {"image_processor_type": "ViTImageProcessor", "size": {"height": 16, "width": 16}}
+    settings |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+
+
+@pytest.mark.parametrize("fault", [None, "no head", "another key"])
+def test_a_peft_adapter_without_a_head_is_applied_whole_or_refused(fault, tmp_path):
+    peft = pytest.importorskip("peft")
+    kind = transformers.ViTModel if fault == "no head" else transformers.ViTForImageClassification
+    kind(transformers.ViTConfig(image_size=16, patch_size=8, **TINY)).save_pretrained(tmp_path / "base")
+    save_processor(tmp_path / "base")
+
+    base = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "base")
+    layers = [name for name, part in base.named_modules() if isinstance(part, torch.nn.Linear)][:2]
+    tuned = peft.get_peft_model(base, peft.LoraConfig(target_modules=layers, init_lora_weights=False)).eval()
+    tuned.save_pretrained(tmp_path / "adapter")
+
+    if fault == "another key":
+        file = tmp_path / "adapter/adapter_model.safetensors"
+        save_file(
+            {key.replace(layers[0], "gone"): value.clone() for key, value in load_file(file).items()}, file
+        )
+    if fault:
+        with pytest.raises(dg.DepthguardError, match=r"no trained weights|do not match"):
+            dg.load_classifier(f"hf:{tmp_path / 'adapter'}")
+    else:
+        x = torch.rand(4, 3, 16, 16)
+        assert torch.allclose(
+            dg.load_classifier(f"hf:{tmp_path / 'adapter'}")(x), tuned(2 * x - 1).logits, atol=1e-4
+        )
+
+
+@pytest.mark.parametrize(
+    ("model", "config"),
+    [
+        ("DINOv3ViTModel", "DINOv3ViTConfig"),
+        ("ViTMAEForPreTraining", "ViTMAEConfig"),
+        ("CLIPVisionModel", "CLIPVisionConfig"),
+        ("SiglipVisionModel", "SiglipVisionConfig"),
+    ],
+)
+def test_a_backbone_that_has_no_classifier_gives_its_own_features(model, config, tmp_path):
+    if not hasattr(transformers, model):
+        pytest.skip("needs a later transformers")
+
+    extra = (
+        {"mask_ratio": 0.0, "decoder_hidden_size": 16, "decoder_num_hidden_layers": 1}
+        if "MAE" in model
+        else {}
+    )
+    network = getattr(transformers, model)(
+        getattr(transformers, config)(image_size=16, patch_size=8, **TINY, **extra)
+    )
+    network.eval().save_pretrained(tmp_path)
+    save_processor(tmp_path)
+
+    x = torch.rand(120, 3, 16, 16)
+    tokens = (network.vit if extra else network)(2 * x - 1).last_hidden_state
+    classifier = dg.Classifier(torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(768, 2)))
+    guard = dg.Guard(classifier, "fusion-clean:signals=witness,effort=quick", witness=f"hf:{tmp_path}").fit(x)
+
+    assert torch.allclose(guard.witness(x), torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1), atol=1e-4)
+    assert guard.describe()["details"]["witness fine-tuned"]

@@ -14,6 +14,7 @@ from torch import nn
 import depthguard as dg
 from depthguard.api.guard import fitted
 from depthguard.models.layers import blocks
+from depthguard.models.onnx import sessions
 from depthguard.models.stand_ins import with_stand_in
 
 onnx = pytest.importorskip("onnx")
@@ -481,3 +482,17 @@ def test_the_commands(cli, lenet_file, lenet_weights, digits, tmp_path, monkeypa
     assert facts["success"]["count"] > 15
 
     assert "also an input" in cli("fit", "--model", "m.onnx", "--data", "fit.npz", "--out", "m.onnx")[2]
+
+
+def test_the_provider_follows_the_device_or_says_that_it_cannot(monkeypatch):
+    assert sessions.providers(torch.device("cpu")) == ["CPUExecutionProvider"]
+
+    monkeypatch.setattr(sessions.onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    with pytest.warns(dg.DepthguardWarning, match="runs on the CPU"):
+        assert sessions.providers(torch.device("cuda")) == ["CPUExecutionProvider"]
+
+    monkeypatch.setattr(sessions.onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    assert sessions.providers(torch.device("cuda:1"))[0] == (
+        "CUDAExecutionProvider",
+        {"device_id": 1, "use_tf32": 0},
+    )

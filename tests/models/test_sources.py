@@ -1,5 +1,7 @@
 import argparse
+import collections
 import datetime
+import functools
 import sys
 import warnings
 from pathlib import Path
@@ -123,7 +125,7 @@ def test_checkpoints_as_training_loops_save_them(saved, state, tmp_path):
         (lambda state: CifarResNet(2).state_dict(), "missing, such as layer1.2"),
         (lambda state: state | {"conv1.weight": torch.ones(1)}, "1 of another shape"),
         (lambda state: prefixed("student.", state) | prefixed("ema.", state), "several copies"),
-        (lambda state: CifarResNet(3), "not a file of plain weights"),
+        (lambda state: CifarResNet(3), "holds no state dict"),
         (lambda state: [1, 2], "holds no state dict"),
     ],
 )
@@ -188,3 +190,30 @@ def test_the_last_layers_of_a_resnet_are_the_papers(state):
     assert [layer.name for layer in layers.last_layers(found)] == [*inner, "layer3", "pool", "linear"]
     assert layers.last_hidden(found).name == "pool"
     assert {layer.shape[0] for layer in layers.blocks(found)} == {16, 32, 64}
+
+
+def test_any_object_beside_the_only_state_dict_is_skipped(state, tmp_path):
+    beside = {
+        "optimizer": functools.partial(torch.optim.Adam, lr=0.1),
+        "counts": collections.defaultdict(list, a=[1]),
+    }
+    beside["losses"] = collections.deque([0.5])
+    torch.save({"model_state": state, "best": {"loss": torch.tensor(1.0)}, **beside}, tmp_path / "last.ckpt")
+
+    model = dg.load_classifier("zoo:resnet20", tmp_path / "last.ckpt", mean=0, std=1).model
+    assert all(torch.equal(value, state[key]) for key, value in model.state_dict().items())
+
+    torch.save({"teacher": state, "student": state}, tmp_path / "last.ckpt")
+    with pytest.raises(dg.DepthguardError, match="several state dicts"):
+        dg.load_classifier("zoo:resnet20", tmp_path / "last.ckpt")
+
+
+def test_a_keras_file_is_told_the_way_on(tmp_path):
+    (tmp_path / "model.h5").write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(500))
+
+    with pytest.raises(dg.DepthguardError, match="convert it to ONNX"):
+        dg.load_classifier(tmp_path / "model.h5")
+
+
+def test_class_names_may_come_by_their_numbers():
+    assert dg.Classifier(lambda x: x, classes={1: "dog", 0: "cat"}).classes == ("cat", "dog")

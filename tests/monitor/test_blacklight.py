@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from benchmarks._blacklight import Blacklight, Fingerprinter
+from benchmarks.evasion.blacklight import Blacklight, Fingerprinter
 from depthguard.api.guard import fitted
 from depthguard.api.monitor import monitor_of
 from depthguard.monitor.basis import Basis

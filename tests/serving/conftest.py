@@ -13,6 +13,7 @@ from PIL import Image
 
 import depthguard as dg
 from depthguard.api.guard import fitted, guard_of
+from depthguard.pipeline.check import check
 from depthguard.serving.app import build_app
 from depthguard.serving.server import listen, make_server
 from depthguard.serving.settings import TOKEN_VARIABLE, Settings
@@ -74,7 +75,7 @@ def serve():
 
 
 @pytest.fixture
-def start(digit_guard):
+def start(digit_guard, monkeypatch):
     """Start a server of its own, and give its client. ``before`` sees each batch before the guard does."""
     with ExitStack() as servers:
 
@@ -82,11 +83,16 @@ def start(digit_guard):
             watched = copy.copy(guard)
             client = servers.enter_context(serving(watched, **options))
 
-            def check(images, **keywords):
+            def on_trial(images, **keywords):
                 before(images)
                 return guard.check(images, **keywords)
 
-            watched.check = check
+            def on_request(guard, batch, *arguments, **keywords):
+                before(batch.pixels)
+                return check(guard, batch, *arguments, **keywords)
+
+            watched.check = on_trial
+            monkeypatch.setattr("depthguard.serving.checker.check", on_request)
             return client
 
         yield run

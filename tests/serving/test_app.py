@@ -24,13 +24,25 @@ def test_labels_only_gives_no_score_by_any_route(start, infer, images, expected,
     assert infer(client, images[:4]).columns == {
         "label": expected.label[:4].tolist(),
         "flagged": expected.flagged[:4].tolist(),
+        "disputed": expected.disputed[:4].tolist(),
     }
-    for name in ("score", "p_value"):
+    for name in ("score", "p_value", "second_label"):
         assert infer(client, images[:1], {"outputs": [{"name": name}]}).status_code == 400
-    assert [o["name"] for o in client.get("/v2/models/guard").json()["outputs"]] == ["label", "flagged"]
+    assert [o["name"] for o in client.get("/v2/models/guard").json()["outputs"]] == [
+        "label",
+        "flagged",
+        "disputed",
+    ]
     Image.fromarray(images[0, :, :, 0]).save(file := BytesIO(), "PNG")
     assert client.post("/check", files={"image": ("a.png", file.getvalue())}).json() == {
-        "results": [{"input": "a.png", "label": expected.label[0], "flagged": expected.flagged[0]}]
+        "results": [
+            {
+                "input": "a.png",
+                "label": expected.label[0],
+                "flagged": expected.flagged[0],
+                "disputed": expected.disputed[0],
+            }
+        ]
     }
 
 
@@ -106,7 +118,11 @@ def test_names_confidence_and_signals(start, explained_guard, images, pngs, lene
     outputs = client.post("/v2/models/guard/infer?explain=1", json=tensor_request(images[:1])).json()[
         "outputs"
     ]
-    served = {output["name"].removeprefix("signal_"): output["data"][0] for output in outputs[4:]}
+    served = {
+        output["name"].removeprefix("signal_"): output["data"][0]
+        for output in outputs
+        if "signal" in output["name"]
+    }
     assert served == pytest.approx(signals, abs=1e-4)
 
 

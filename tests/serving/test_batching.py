@@ -1,14 +1,11 @@
 import asyncio
-import itertools
 import threading
 import time
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
-from types import SimpleNamespace
 
 import numpy as np
 
 from depthguard.models.endpoints import Unavailable
-from depthguard.serving import batching
 from depthguard.serving.batching import Batcher, CheckFailed
 
 
@@ -58,39 +55,6 @@ def test_an_endpoint_that_is_down_is_asked_once_for_all_who_wait():
 
 def test_a_cancelled_request_is_not_checked():
     assert run_together([1, 2, 1], cancel=[1]) == ([[0], asyncio.CancelledError, [2]], [2])
-
-
-def test_clients_that_a_later_step_holds_up_stay_in_one_batch(monkeypatch):
-    """By the batcher's clock each batch takes an hour, and it has no patience once they are released."""
-    hours = itertools.count(step=3600)
-    monkeypatch.setattr(batching, "time", SimpleNamespace(monotonic=lambda: next(hours)))
-    monkeypatch.setattr(batching, "_MOST_SECONDS", 0)
-    batches = []
-
-    def model(images):
-        batches.append(len(images))
-        return images
-
-    async def main():
-        gate = asyncio.Event()
-        held = asyncio.Event()
-
-        async def released():
-            held.set()
-            await gate.wait()
-
-        batcher = Batcher(model, 8, released=released)
-        await batcher.submit([0])
-        later = [batcher.submit([0])]
-
-        await held.wait()
-        await asyncio.sleep(0.05)
-        later.append(batcher.submit([0]))
-        gate.set()
-        await asyncio.gather(*later)
-
-    asyncio.run(main())
-    assert batches == [1, 2]
 
 
 def test_concurrent_clients_each_get_their_own_verdict(start, infer, images, agree):

@@ -72,14 +72,55 @@ def test_arrays_paths_and_open_files_are_logged_too(digit_guard, flagged, tmp_pa
     assert [path.read_bytes() for path in (tmp_path / "log/uploads").glob("*.png")] == [png(flagged[0])]
 
 
-def test_files_stay_within_the_logs_limit(digit_guard, flagged, tmp_path):
-    logged = dg.LoggedGuard(digit_guard, tmp_path, log_images_mb=1)
-    for number in range(30):
-        logged.check(png(flagged[0]) + bytes(80_000 + number))
-    logged.check(png(flagged[0]) + bytes(200_000))
+def test_one_senders_padded_files_push_out_neither_others_nor_the_applications_own(
+    digit_guard, flagged, tmp_path
+):
+    (tmp_path / "uploads").mkdir()
+    (own := tmp_path / f"uploads/{'a' * 64}.jpg").write_bytes(bytes(2**20))
 
-    sizes = [path.stat().st_size for path in log_files.kept_files(tmp_path)]
-    assert 600_000 < sum(sizes) <= 2**20 and max(sizes) < 100_000
+    logged = dg.LoggedGuard(digit_guard, tmp_path, log_images_mb=1)
+    logged.check(png(flagged[1]), "alice")
+    earlier = [*tmp_path.glob("images/*"), *tmp_path.glob("uploads/*")]
+    for number in range(30):
+        logged.check(png(flagged[0]) + bytes(40_000 + number), "mallory")
+    logged.check(png(flagged[0]) + bytes(200_000), "mallory")
+
+    sizes = [path.stat().st_size for path in tmp_path.glob("uploads/*") if path != own]
+    assert all(path.exists() for path in earlier)
+    assert 150_000 < sum(sizes) <= 0.3 * 2**20 and max(sizes) < 100_000
+
+
+def test_originals_can_be_left_out(digit_guard, flagged, tmp_path):
+    dg.LoggedGuard(digit_guard, tmp_path, log_originals=False).check(png(flagged[0]), name=tmp_path / "a.png")
+
+    assert len(list(tmp_path.glob("images/*.png"))) == 1 and not list(tmp_path.glob("uploads/*"))
+
+
+def test_an_idle_worker_learns_of_an_old_probe(digit_guard, probes, tmp_path):
+    busy, idle = (dg.LoggedGuard(digit_guard, tmp_path, monitor=True) for _ in range(2))
+    assert busy.check(probes[:40]).probing[-1]
+    for path in tmp_path.rglob("*.safetensors"):
+        os.utime(path, (1, 1))
+    busy.close()
+
+    with idle:
+        assert idle.check(probes[40:41]).probing[0]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_worker_that_is_forked_after_a_load_answers(digit_guard_file):
+    program = f"""
+import os, signal, torch, depthguard as dg
+torch.set_num_threads(2)
+guard = dg.Guard.load({str(digit_guard_file)!r})
+guard.check(torch.rand(200, 1, 28, 28))
+if not os.fork():
+    signal.alarm(60)
+    guard.check(torch.rand(200, 1, 28, 28))
+    os._exit(0)
+raise SystemExit(bool(os.wait()[1]))
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
 def test_threads_lose_no_line_and_a_mark_reaches_another_process(digit_guard, digits, probes, cli, tmp_path):
@@ -94,7 +135,7 @@ def test_threads_lose_no_line_and_a_mark_reaches_another_process(digit_guard, di
 
     assert len(lines(tmp_path)) == 101
     status, out, _ = cli("review", tmp_path, "--out", tmp_path / "review")
-    assert status == 0 and "of 101 images" in out and "marked as probing" in out
+    assert status == 0 and "of 101 images" in out and "taken for probes" in out
 
 
 def test_a_log_that_cannot_be_written_fails_no_check(digit_guard, flagged, tmp_path, caplog):
@@ -146,4 +187,6 @@ def test_the_example_serves_uploads_from_two_workers(
         None if flag else label for label, flag in zip(expected.label, expected.flagged, strict=True)
     ]
     assert sorted(line["flagged"] for line in lines(tmp_path)) == sorted(expected.flagged)
-    assert len(log_files.uploads(tmp_path)) == expected.flagged.sum() >= 4
+    assert len(log_files.uploads(tmp_path)) == sum(
+        line["flagged"] or line["disputed"] or line["sampled"] for line in lines(tmp_path)
+    )

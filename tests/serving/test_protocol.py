@@ -16,7 +16,7 @@ from depthguard.serving import protocol
 from depthguard.serving.settings import Settings
 
 INFER = "/v2/models/guard/infer"
-OUTPUTS = ["label", "score", "p_value", "flagged"]
+OUTPUTS = ["label", "score", "p_value", "flagged", "disputed", "second_label"]
 
 
 @pytest.fixture
@@ -214,7 +214,7 @@ def test_bytes_become_the_pixels_of_an_offline_check():
     preprocessing = Preprocessing(channels=3, size=(8, 16))
 
     request = protocol.decode(None, OUTPUTS, body, preprocessing, Settings())
-    assert np.array_equal(request.submission.readings, x.transpose(0, 3, 1, 2) / np.float32(255))
+    assert np.array_equal(request.batch.pixels.numpy(), x.transpose(0, 3, 1, 2) / np.float32(255))
 
 
 VALUES = st.recursive(
@@ -232,7 +232,7 @@ def test_any_value_in_any_field_is_read_or_refused_in_one_line(field, value):
     except DepthguardError as error:
         assert "\n" not in str(error)
     else:
-        assert list(request.submission.readings.shape) == tensor["shape"]
+        assert list(request.batch.pixels.numpy().shape) == tensor["shape"]
 
 
 @given(
@@ -249,4 +249,4 @@ def test_any_nesting_keeps_the_order_of_its_values_or_is_refused(data, width):
     except DepthguardError:
         assert data != written or len(written) != width
     else:
-        assert (255 * request.submission.readings).ravel().round().tolist() == written
+        assert (255 * request.batch.pixels.numpy()).ravel().round().tolist() == written

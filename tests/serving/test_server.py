@@ -17,6 +17,7 @@ import httpx
 import pytest
 
 import depthguard as dg
+from tests.serving.test_log import lines_in
 
 
 def is_listening(port):
@@ -65,7 +66,9 @@ def test_sigterm_finishes_what_was_accepted(digit_guard_file, digit_guard, image
             line.send(b"}")
         answers = [[o["data"][0] for o in json.load(line.getresponse())["outputs"]] for line in lines]
         verdicts = digit_guard.check(images[:8], fpr=0.5)
-        assert answers == [list(pair) for pair in zip(verdicts.label, verdicts.flagged, strict=True)]
+        assert answers == [
+            list(row) for row in zip(verdicts.label, verdicts.flagged, verdicts.disputed, strict=True)
+        ]
         assert server.wait(45) == 0
 
 
@@ -97,11 +100,13 @@ CHUNKED = b"POST /check HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\
     ],
     ids=["address", "header", "headers", "trailers", "requests"],
 )
-def test_a_connection_that_would_fill_the_memory_is_closed(serve, digit_guard, start, endless):
+def test_a_connection_that_would_fill_the_memory_is_closed_or_no_longer_read(
+    serve, digit_guard, start, endless
+):
     with serve(digit_guard, token=None) as client:
-        with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=30) as line:
+        with socket.create_connection(("127.0.0.1", client.base_url.port), timeout=3) as line:
             line.sendall(start)
-            with pytest.raises(ConnectionError):
+            with pytest.raises((ConnectionError, TimeoutError)):
                 for _ in range(1000):
                     line.sendall(endless * (2**16 // len(endless)))
 
@@ -247,3 +252,24 @@ def test_sighup_changes_the_guard_and_loses_no_request(
         if line["request_id"] == "probe":
             continue
         assert line["score"] == pytest.approx(scores[line["guard"]][int(line["request_id"])], abs=2e-3)
+
+
+def test_an_offer_of_http2_is_passed_over_and_a_trailer_names_no_client(serve, digit_guard, pngs, tmp_path):
+    form = (
+        b'--b\r\nContent-Disposition: form-data; name="file"; filename="a.png"\r\n\r\n%s\r\n--b--\r\n'
+        % pngs[0]
+    )
+    request = (
+        b"POST /check HTTP/1.1\r\nHost: test\r\nContent-Type: multipart/form-data; boundary=b\r\n"
+        b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABkAAQAoAAAAAIAAAAA\r\n"
+        b"X-Id: header\r\nTransfer-Encoding: chunked\r\n\r\n%x\r\n%s\r\n0\r\nX-Id: trailer\r\n\r\n"
+    ) % (len(form), form)
+
+    with (
+        serve(digit_guard, token=None, log=tmp_path, client_header="X-Id") as client,
+        socket.create_connection(("127.0.0.1", client.base_url.port), timeout=30) as line,
+    ):
+        line.sendall(request)
+        assert line.recv(99).split()[1] == b"200"
+
+    assert [line["client"] for line in lines_in(tmp_path)] == ["header"]

@@ -9,13 +9,14 @@ import threading
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from PIL import Image
 from starlette.exceptions import HTTPException
 
-from depthguard import DepthguardError
+from depthguard import Classifier, DepthguardError
 from depthguard.models.named_code import NamedFunction
 from depthguard.models.preprocessing import Preprocessing
 from depthguard.serving import workers as module
@@ -128,6 +129,10 @@ def test_costly_requests_hold_up_only_their_like(started, tmp_path):
     asyncio.run(main())
 
 
+def through(function):
+    return Classifier(lambda x: x, preprocess=function).preprocessing
+
+
 def test_a_named_function_finds_its_neighbours_and_may_hold_anything(started, tmp_path):
     (tmp_path / "sides_of_it.py").write_text("SIZE = (8, 8)\n")
     code = "import threading, sides_of_it\nlock = threading.Lock()\n"
@@ -135,7 +140,7 @@ def test_a_named_function_finds_its_neighbours_and_may_hold_anything(started, tm
     (tmp_path / "own.py").write_text(code)
     picture = Image.effect_noise((30, 20), 50).convert("RGB")
 
-    workers = started(PLAIN.overridden(preprocess=NamedFunction(f"{tmp_path}/own.py:shrink")))
+    workers = started(through(NamedFunction(f"{tmp_path}/own.py:shrink")))
     work = Evaluated("p.fit_picture(__import__('PIL.Image').Image.frombytes('RGB', (30, 20), content))")
     pixels = asyncio.run(workers.run(work, [picture.tobytes()[:99], b"", picture.tobytes()[99:]]))
 
@@ -146,14 +151,12 @@ def test_a_function_that_cannot_travel_stops_the_start(started):
     lock = threading.Lock()
 
     with pytest.raises(DepthguardError, match="module that can be imported"):
-        started(PLAIN.overridden(preprocess=lambda picture: lock and picture.resize((8, 8))))
+        started(through(lambda picture: lock and picture.resize((8, 8))))
 
 
-def test_workers_start_without_a_temporary_folder(started, monkeypatch):
-    def none():
-        raise FileNotFoundError
-
-    monkeypatch.setattr(module.tempfile, "gettempdir", none)
+@pytest.mark.parametrize("folder", [Mock(side_effect=FileNotFoundError), lambda: b"/long" * 30])
+def test_workers_start_without_a_temporary_folder_that_can_hold_a_socket(monkeypatch, folder):
+    monkeypatch.setattr(module.tempfile, "gettempdirb", folder)
     assert module._context() is multiprocessing.get_context("spawn")
 
 

@@ -40,7 +40,7 @@ class _TarMember(tarfile.TarInfo):
         if self.type in b"LKxgX" and self.size > _LONGEST_HEADER:
             raise DepthguardError(f"{archive.name!s} has a name of {self.size:,} bytes: do not trust it")
 
-        return super()._proc_member(archive)  # type: ignore[misc, no-any-return]
+        return super()._proc_member(archive)  # type: ignore[misc]
 
 
 def open_tar(path: Path) -> tarfile.TarFile:

@@ -86,10 +86,10 @@ def _most_past(guard: GuardFigures) -> list[str]:
         assert result is not None
         passed[name] = (count["of"] - count["count"], result["evaded"]["of"])
 
-    name = max(passed, key=lambda name: passed[name][0] / max(passed[name][1], 1), default=None)
-    if name is None or not passed[name][0]:
+    if not any(count for count, _ in passed.values()):
         return []
 
+    name = max(passed, key=lambda name: passed[name][0] / max(passed[name][1], 1))
     return ["The attack that gets the most images past is {}: {} of {}.".format(name, *passed[name])]
 
 

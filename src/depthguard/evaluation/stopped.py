@@ -26,7 +26,7 @@ def second_label(scores: GuardScores) -> SecondLabel | None:
         return None
 
     attacks = {
-        name: metrics.share_true(outcome.positives.second_label == outcome.truths)
+        name: metrics.share_true(outcome.truths == outcome.positives.second_label)
         for name, outcome in scores.outcomes.items()
         if outcome.positives is not None and outcome.truths is not None
     }

@@ -248,7 +248,7 @@ _UNLIKE_THE_PAPER = Finding(
 
 SUITES = {
     "quick": Suite(quick, 200, 2000),
-    "uploads": Suite(uploads, 500, 10_000),
+    "uploads": Suite(uploads, 100, 5000),
     "broad": Suite(broad),
     "hamper-paper": Suite(hamper_paper, note=_UNLIKE_THE_PAPER),
     "attackdist-paper": Suite(attackdist_paper),

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from statistics import mean
 
+from depthguard.evaluation.checks import FEW_SUCCESSES
 from depthguard.evaluation.metrics import rate_of
 from depthguard.evaluation.rates import HEADLINE_RATE
 from depthguard.evaluation.schema import GuardFigures, ProbingStudy, rate_key
@@ -54,6 +55,8 @@ def _detection(guard: GuardFigures) -> list[str]:
     if len(either["families"]) > 1:
         worst = str(either["worst_family"])
         headline += f", and {percent(either['families'][worst])} of the worst family, {worst}"
+        if worst in guard["families"] and guard["families"][worst]["successes"] < FEW_SUCCESSES:
+            headline += f" (of only {guard['families'][worst]['successes']} successes)"
     lines = [f"{headline}."]
 
     if "disputed" in stopped:

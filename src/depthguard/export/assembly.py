@@ -18,6 +18,7 @@ from depthguard.export.substitutes import Substitutes
 from depthguard.export.tracing import EXAMPLE_BATCH, root_cause, trace
 from depthguard.export.verdicts import INPUT, CalibrationTable, output_names, verdicts
 from depthguard.guard.fitted import FittedGuard
+from depthguard.models.backend import Backend
 from depthguard.models.classifier import Classifier
 from depthguard.models.guarded import guarded
 from depthguard.models.layers import Tap
@@ -42,6 +43,10 @@ class Placeholder:
     graphs: ModelGraphs
     ask: Ask
     witness: "Placeholder | None" = None
+
+    @property
+    def backend(self) -> Backend:
+        return self.classifier.backend
 
     @property
     def protected(self) -> tuple[int, ...]:

@@ -35,10 +35,15 @@ class _Skipped:
 
 
 class _AsDict:
-    """Likewise, for a kind of dict. Torch fills no others."""
+    """Likewise, for a kind of dict or list, since torch fills no other objects."""
 
     def __new__(cls, *arguments: Any) -> Any:
         return OrderedDict()
+
+
+class _AsList:
+    def __new__(cls, *arguments: Any) -> Any:
+        return []
 
 
 class SeveralCopies(DepthguardError):
@@ -110,7 +115,12 @@ def _load(path: Path) -> Any:
             refused = _REFUSED.search(str(error))
             if refused is None or len(skipped) == _MOST_OBJECTS:
                 raise
-            skipped.append((_AsDict if refused[1].lower().endswith("dict") else _Skipped, refused[1]))
+
+            name = refused[1] if "." in refused[1] else f"builtins.{refused[1]}"
+            is_a = name.lower().endswith
+            skipped.append(
+                (_AsDict if is_a("dict") else _AsList if is_a(("list", "deque")) else _Skipped, name)
+            )
 
 
 def _reason(error: Exception) -> str:

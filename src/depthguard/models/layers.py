@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from depthguard.errors import DepthguardError
-from depthguard.models.transformers_4 import layer_named
+from depthguard.models.transformers_4 import hook_layer
 
 # Reduces a layer's output. It runs inside the hook, before an in-place operation can overwrite that
 # output, so it must return new tensors: `torch.clone` keeps the output as it is.
@@ -57,7 +57,7 @@ def tapping(
 
     with ExitStack() as undo:
         for name in taps:
-            undo.enter_context(layer_named(model, name).register_forward_hook(partial(hook, name)))
+            undo.enter_context(hook_layer(model, name, partial(hook, name)))
         yield tapped
 
 

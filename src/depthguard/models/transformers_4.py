@@ -2,9 +2,11 @@
 
 import math
 import re
+from collections.abc import Callable
 from importlib import import_module
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from depthguard.errors import DepthguardError
 
@@ -15,6 +17,15 @@ _ORDER = (
     *(*_ATTENTION, "bias_table", "o_proj", "fc1", "fc2"),
 )
 _SWIN_ORDER = ("layernorm_before", "bias_table", "position_index", *_ATTENTION, "o_proj", "layernorm_after")
+
+
+def hook_layer(model: nn.Module, name: str, hook: Callable[..., None]) -> RemovableHandle:
+    """Swin's `attention.self` is gone. What it gave is what the next projection now takes."""
+    if name.endswith(".attention.self") and name not in dict(model.named_modules()):
+        projection = layer_named(model, f"{name.removesuffix('self')}output.dense")
+        return projection.register_forward_hook(lambda module, inputs, _: hook(module, inputs, inputs))
+
+    return layer_named(model, name).register_forward_hook(hook)
 
 
 def layer_named(model: nn.Module, name: str) -> nn.Module:

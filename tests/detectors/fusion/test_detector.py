@@ -93,7 +93,7 @@ def test_a_model_without_gradients_is_told_what_was_left_out(lenet, digits):
 
     guard = dg.Guard(dg.Classifier(Detached(*lenet.model)), "fusion:gradients=true").fit(first(digits, 100))
     details = guard.describe()["details"]
-    assert set(details["training attacks"]) <= {"query", "spatial"}
+    assert set(details["training attacks"]) <= {"query", "spatial", "edits"}
     assert sum("no gradients" in note for note in details["left out"]) == 2
 
 

@@ -6,7 +6,7 @@ import depthguard as dg
 from depthguard.attacks.registry import known_families
 from depthguard.detectors.fusion.honest_edits import honest_edit
 from depthguard.detectors.fusion.renders import actions, fields, regions
-from depthguard.detectors.fusion.renders.optimise import Optimiser
+from depthguard.detectors.fusion.renders.optimise import Optimiser, RenderAttack, run_together
 from depthguard.detectors.fusion.renders.render import Render, draw_render
 from depthguard.numerics.rng import Rng
 
@@ -74,8 +74,10 @@ def test_on_a_linear_model_the_optimiser_reaches_the_corner_that_the_weights_poi
 
     field = fields.pixels(x, rng())
     render = Render(field, actions.add(x, field, rng()), regions.whole(x, rng()))
-    optimiser = Optimiser(steps=4, reach=2, power=0, momentum=0.5, start=0.5, targeted=False, jitter=False)
-    attacked, weaker, _ = optimiser.attack(classifier, x, torch.zeros(3).long(), [render], rng())
+    optimiser = Optimiser(steps=4, reach=2, power=0, momentum=0.5, start=0.5)
+    attack = RenderAttack(x, torch.zeros(3).long(), [render], optimiser, rng())
+    run_together([attack], classifier, at_once=1)
+    attacked, weaker = attack.result(), attack.result(0.5)
 
     corner = 20 / 255 * (linear.weight[1] - linear.weight[0]).sign().view(1, 1, 6, 6)
     torch.testing.assert_close(attacked, x + corner)

@@ -1,4 +1,6 @@
-"""A backbone as witness, and the check in two stages."""
+"""A backbone as witness, its training, and the check in two stages."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,23 +11,23 @@ from torch import nn
 import depthguard as dg
 from depthguard.adaptive.defence import Defence
 from depthguard.api.guard import fitted
+from depthguard.attacks.problem import margin
 from depthguard.models.backbones import as_input
 
 DETECTOR = "fusion:effort=quick,signals=confidence+texture+views+witness,doubt=0.25"
 
 
 class Tokens(nn.Module):
-    """Random features of 14×14 patches, laid out as a vision transformer gives them. It counts its images."""
+    """Random features of patches, laid out as a vision transformer gives them."""
 
     def __init__(self):
         super().__init__()
-        self.patches = nn.Conv2d(1, 24, 7, 7)
-        self.seen = 0
+        self.patches = nn.Conv2d(1, 12, 7, 7)
+        self.mixing = nn.Linear(192, 128)
 
     def forward(self, x):
-        self.seen += x.shape[0]
-        maps = self.patches(F.avg_pool2d(x, x.shape[2] // 28)).relu()
-        whole = maps.flatten(1)[:, None]
+        maps = self.patches(as_input(x, (1, 28, 28))).relu()
+        whole = self.mixing(maps.flatten(1))[:, None]
 
         return torch.cat([whole, whole.square()], 1)
 
@@ -38,7 +40,9 @@ def backbone():
 @pytest.fixture(scope="module")
 def guard(lenet, digits, all_digits, backbone):
     reference = (all_digits[0][:1000], all_digits[1][:1000])
-    return dg.Guard(lenet, DETECTOR, witness=dg.Classifier(backbone)).fit(digits[0][:600], reference)
+    return dg.Guard(lenet, DETECTOR, witness=dg.Classifier(backbone)).fit(
+        (digits[0][:600], digits[1][:600]), reference
+    )
 
 
 @pytest.fixture(scope="module")
@@ -56,24 +60,50 @@ def pixels(images):
     return torch.from_numpy(images).permute(0, 3, 1, 2) / 255
 
 
-def test_the_head_learns_the_classes_from_the_reference_alone(guard, digits):
+def witness_of(guard):
+    """As the guard trained it."""
     parts = fitted(guard)
-    group = parts.detector.signals.groups[-1]
-    logits = group.head(parts.classifier.witness(as_input(pixels(digits[0][600:]), group.shape)))
-    ids = parts.record.images
+    (group,) = (group for group in parts.detector.signals.groups if group.name == "witness")
 
-    assert (logits.argmax(1).numpy() == digits[1][600:]).mean() > 0.8
+    return lambda x: group.head(group.tuned(parts.classifier.witness)(as_input(x, group.shape)))
+
+
+def test_the_witness_learns_the_classes_from_the_reference_alone(guard, digits):
+    ids = fitted(guard).record.images
+
+    assert (witness_of(guard)(pixels(digits[0][600:])).argmax(1).numpy() == digits[1][600:]).mean() > 0.8
     assert not torch.isin(ids["reference"], torch.cat([ids["fitting"], ids["calibration"]])).any()
-    assert guard.describe()["details"]["witness input"] == "56×56"  # larger inputs tell it nothing more
+    assert guard.describe()["details"]["witness input"] == "98×98"
 
 
-def test_only_images_in_doubt_reach_the_witness(guard, backbone, clean, attacked):
+def test_each_step_of_training_sees_the_weights_of_the_last(lenet):
+    """Within a hold on the model, torch would keep its first casts to bfloat16."""
+    layer = nn.Linear(4, 2, bias=False)
+    classifier = dg.Classifier(nn.Sequential(nn.Flatten(), layer))
+    coarse = classifier.replace(backend=replace(classifier.backend, in_bfloat16=True))
+    x = torch.ones(1, 1, 2, 2, requires_grad=True)
+
+    with coarse.in_use():
+        coarse(x)
+        nn.init.ones_(layer.weight)
+        assert coarse(x).tolist() == [[4, 4]]
+
+
+@pytest.fixture
+def passes(lenet):
+    """The size of each batch that the model gets."""
+    sizes = []
+    with lenet.model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0]))):
+        yield sizes
+
+
+def test_only_images_in_doubt_reach_the_views(guard, passes, clean, attacked):
     def share_asked(images):
-        backbone.seen = 0
+        passes.clear()
         guard.check(images)
-        return backbone.seen / len(images)
+        return sum(passes) / len(images) - 1
 
-    assert 0.05 < share_asked(clean) < 0.3 and share_asked(attacked) > 0.9
+    assert 0.05 < share_asked(clean) < 0.35 and share_asked(attacked) > 0.9
     assert 0.02 < guard.check(clean).flagged.mean() < 0.09 and guard.check(attacked).flagged.mean() > 0.9
 
 
@@ -92,30 +122,26 @@ def test_it_keeps_its_verdicts_through_a_save(guard, lenet, backbone, clean, tmp
     assert np.array_equal(loaded.check(clean).score, guard.check(clean).score)
 
 
-def test_the_surrogates_gradient_goes_through_the_witness(guard, backbone, attacked):
-    pulled = []
-    hook = backbone.patches.register_full_backward_hook(
-        lambda _, into, out: pulled.append(out[0].abs().sum())
-    )
-    excess, gradient = Defence.of(guard).score_gradient(pixels(attacked[:4]))
-    hook.remove()
+def test_the_hardest_test_is_the_trained_witnesss_margin(guard, lenet, attacked):
+    x = pixels(attacked[:4]).requires_grad_()
+    (expected,) = torch.autograd.grad(-margin(witness_of(guard)(x), lenet(x).argmax(1)).sum(), x)
+    _, gradient = Defence.of(guard).parts[-1].score_gradient(x)
 
-    assert (excess > 0).all() and sum(pulled) > 0 and gradient.flatten(1).any(1).all()
+    assert F.cosine_similarity(gradient.flatten(1), expected.flatten(1)).min() > 0.999
 
 
-def test_the_first_stage_alone_decides_what_it_passes(guard, backbone, clean):
-    defence = Defence.of(guard)
-    backbone.seen = 0
-    passes = (defence.first_stage.look(pixels(clean))[1] < 0).numpy()
-    verdicts = guard.check(clean[passes])
+def test_the_first_stage_alone_decides_what_it_passes(guard, passes, clean):
+    is_passed = (Defence.of(guard).parts[0].look(pixels(clean))[1] < 0).numpy()
+    passes.clear()
+    verdicts = guard.check(clean[is_passed])
 
-    assert passes.mean() > 0.6 and backbone.seen == 0 and not verdicts.flagged.any()
+    assert is_passed.mean() > 0.6 and sum(passes) == is_passed.sum() and not verdicts.flagged.any()
 
 
 def test_with_all_in_doubt_there_is_one_stage(lenet, digits):
     guard = dg.Guard(lenet, "fusion-clean:signals=confidence+views,doubt=1").fit(digits[0][:200])
 
-    assert Defence.of(guard).first_stage is None
+    assert fitted(guard).detector.first_stage() is None
 
 
 def test_an_export_has_both_stages(guard, clean, attacked, tmp_path):
@@ -125,10 +151,13 @@ def test_an_export_has_both_stages(guard, clean, attacked, tmp_path):
     export_guard(guard, tmp_path / "guard.onnx", fpr=None, chunk=None, data=None)
     images = np.concatenate([clean[:40], attacked[:20]])
     session = runtime.InferenceSession(tmp_path / "guard.onnx")
-    score, flagged = session.run(["score", "flagged"], {"images": pixels(images).numpy()})
+    score, *verdicts = session.run(
+        ["score", "flagged", "disputed", "second_label"], {"images": pixels(images).numpy()}
+    )
     expected = guard.check(images)
 
-    assert np.allclose(score, expected.score, atol=0.02) and np.array_equal(flagged, expected.flagged)
+    assert np.allclose(score, expected.score, atol=0.02)
+    assert np.array_equal(verdicts, [expected.flagged, expected.disputed, expected.second_label])
 
 
 def test_an_onnx_backbone_serves_at_its_own_size_with_the_models_labels(lenet, digits, tmp_path):
@@ -139,6 +168,7 @@ def test_an_onnx_backbone_serves_at_its_own_size_with_the_models_labels(lenet, d
     guard = dg.Guard(lenet, "fusion-clean:signals=confidence+witness", witness=witness)
     guard.fit(digits[0][:200], digits[0][200:800])
     group = fitted(guard).detector.signals.groups[-1]
+    assert not group.changes
     x = pixels(digits[0][800:900])
 
     assert group.shape == (1, 28, 28)

@@ -27,7 +27,7 @@ def test_the_report_gives_the_attacker_with_and_without_the_monitor(
     monkeypatch.setattr(probing, "_SMALL_IMAGES", (6, 6))
     monkeypatch.setattr(probing, "_SMALL_QUERIES", (200, 200))
     monkeypatch.setattr("depthguard.evaluation.guard_scores._adaptive_study", lambda *_: (None, []))
-    figures = dg.evaluate(guard, test_images, suite="none", out=tmp_path)["guards"]["softmax"]
+    figures = dg.evaluate(guard, test_images, suite="none", queries=True, out=tmp_path)["guards"]["softmax"]
 
     study = figures["probing"]
     alone = study["without_monitor"]["evaded"]["count"]
@@ -41,8 +41,8 @@ def test_the_report_gives_the_attacker_with_and_without_the_monitor(
     assert re.search(rf'with the monitor</th>\s*<td title="{monitored} of 6"', page)
 
 
-def test_it_is_skipped_with_the_adaptive_run(guard, test_images):
-    results = dg.evaluate(guard, test_images, suite="none", adaptive=False)
+def test_it_runs_only_on_request(guard, test_images):
+    results = dg.evaluate(guard, test_images, suite="bare", adaptive=False)
 
     assert results["guards"]["softmax"]["probing"] is None
 

@@ -7,18 +7,23 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from depthguard.errors import DepthguardError, first_line
+from depthguard.errors import DepthguardError, first_line, warn
 from depthguard.models.feeding import Feed
 from depthguard.models.onnx.graph import Graph
 
 _MOST_SESSIONS = 4  # each holds the weights again
 _FATAL_ONLY = 4
+_CPU = "CPUExecutionProvider"
+_CUDA = "CUDAExecutionProvider"
 
 
 class Sessions:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._open: dict[tuple[tuple[str, ...], int], Any] = {}  # the one that was used last comes last
+        self._device = torch.device("cpu")  # of the last images
+        self._open: dict[
+            tuple[tuple[str, ...], int, torch.device], Any
+        ] = {}  # the one that was used last comes last
 
     def __reduce__(self) -> tuple[type, tuple[Graph]]:
         """A session cannot be copied or pickled."""
@@ -26,6 +31,7 @@ class Sessions:
 
     def run(self, x: Tensor, tensors: Sequence[str], feed: Feed) -> dict[str, Tensor]:
         """These tensors, as floats on the CPU, with a row for each image."""
+        self._device = x.device
         runs = [self.run_once(feed.as_input(batch), tensors) for batch in feed.batches(x.detach().cpu())]
 
         return {tensor: feed.joined([run[tensor] for run in runs], len(x)) for tensor in tensors}
@@ -44,10 +50,10 @@ class Sessions:
         return {name: torch.from_numpy(array) for name, array in zip(names, arrays, strict=True)}
 
     def close(self, tensors: Sequence[str]) -> None:
-        self._open.pop((tuple(dict.fromkeys(tensors)), torch.get_num_threads()), None)
+        self._open.pop((tuple(dict.fromkeys(tensors)), torch.get_num_threads(), self._device), None)
 
     def _session(self, tensors: tuple[str, ...]) -> Any:
-        key = (tensors, torch.get_num_threads())
+        key = (tensors, torch.get_num_threads(), self._device)
         self._open[key] = self._open.pop(key, None) or self._start(*key)
 
         if len(self._open) > _MOST_SESSIONS:
@@ -55,7 +61,7 @@ class Sessions:
 
         return self._open[key]
 
-    def _start(self, tensors: tuple[str, ...], threads: int) -> Any:
+    def _start(self, tensors: tuple[str, ...], threads: int, device: torch.device) -> Any:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = _FATAL_ONLY
@@ -64,10 +70,24 @@ class Sessions:
         model = self._graph.giving(tensors).SerializeToString()
         try:
             return onnxruntime.InferenceSession(
-                model, options, providers=["CPUExecutionProvider"], enable_fallback=0
+                model, options, providers=providers(device), enable_fallback=0
             )
         except Exception as error:
             raise DepthguardError(
                 f"ONNX Runtime cannot load the model ({first_line(error)[:300]}): "
                 "upgrade onnxruntime, or export the model with standard operators"
             ) from error
+
+
+def providers(device: torch.device) -> list[Any]:
+    """TF32 is off, as its three-digit products would move scores between devices."""
+    if device.type == "cuda" and _CUDA in onnxruntime.get_available_providers():
+        return [(_CUDA, {"device_id": device.index or 0, "use_tf32": 0}), _CPU]
+
+    if device.type != "cpu":
+        warn(
+            f"this ONNX Runtime has no provider for {device.type}, so the model runs on the CPU: "
+            "for CUDA, install onnxruntime-gpu in its place"
+        )
+
+    return [_CPU]

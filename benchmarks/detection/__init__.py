@@ -1,0 +1,1 @@
+"""What a guard catches of attacks that ignore it."""

@@ -1,0 +1,1 @@
+"""What attackers achieve who know the guard, or probe it."""
