@@ -43,7 +43,6 @@ FAMILIES = {
     "transfer": "from another network",
 }
 BY_HAND = {f"edits:kind={kind},steps=6,upload=jpeg90,file_side=384": f"edits:{kind}" for kind in EDITS}
-KINDS_LEFT_OUT_TOGETHER = 2
 TIMED_IMAGES = 96
 
 Run = dict[str, Any]  # the verdicts on each set of images, and a few figures
@@ -228,12 +227,10 @@ def print_answers(runs: dict[str, Run]) -> None:
 
 
 def left_out_cases(case: Case) -> list[Case]:
-    """The released guard trained on no edit by hand."""
-    kinds = list(BY_HAND.values())
-    step = KINDS_LEFT_OUT_TOGETHER
-    by_hand = [] if case.is_released else [tuple(kinds[at : at + step]) for at in range(0, len(kinds), step)]
+    """Each leaves out a group of families, and one or two kinds of edit. c83937b trained on no such edit."""
+    kinds = [] if case.is_released else list(BY_HAND.values())
 
-    return [replace(case, without=without) for without in (*ALIKE, *by_hand)]
+    return [replace(case, without=(*alike, *kinds[at :: len(ALIKE)])) for at, alike in enumerate(ALIKE)]
 
 
 def print_all(runs: dict[Case, Run], options: argparse.Namespace) -> None:
@@ -270,7 +267,7 @@ def print_all(runs: dict[Case, Run], options: argparse.Namespace) -> None:
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--witness", metavar="SOURCE", default=clothing.WITNESS)
-    parser.add_argument("--no-left-out", action="store_true", help="which takes 23 more fits")
+    parser.add_argument("--no-left-out", action="store_true", help="which takes 15 more fits")
     edited = common.Size(400, 24, "of the test photographs, for each honest edit")
     common.add_sizes(
         parser, holdout=clothing.HOLDOUT, clean=clothing.CLEAN, images=clothing.IMAGES, edited=edited

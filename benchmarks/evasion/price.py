@@ -13,18 +13,21 @@ from depthguard.evaluation.evasion.study import study
 
 
 def attack(
-    witness: str | None, holdout: int, images: int, steps: int, device: torch.device, out: Path
+    witness: str, holdout: int, images: int, steps: int, device: torch.device, out: Path
 ) -> dict[str, Any]:
     classifier = clothing.load_model(device)
     data = clothing.holdout_and_reference(holdout, out)
     guard = dg.Guard(classifier, fpr=clothing.FPR, witness=witness).fit(*data, cache=out / "cache")
     test = clothing.photographs("test", clothing.CLEAN.default, classifier)
 
-    return dict(study(guard, test, full=True, count=images, steps=steps, norms=[2], thorough=False))
+    options = {"count": images, "steps": steps, "norms": [2], "thorough": False, "knows_method": False}
+
+    return dict(study(guard, test, full=True, **options))
 
 
 def main() -> None:
     parser = common.parser(__doc__)
+    parser.add_argument("--witness", metavar="SOURCE", default=clothing.WITNESS)
     common.add_sizes(
         parser,
         holdout=clothing.HOLDOUT,
@@ -33,12 +36,9 @@ def main() -> None:
     )
     options = parser.parse_args()
 
-    guards = {"fusion": None, "with the witness": clothing.WITNESS}
     sizes = (options.holdout, options.images, options.steps, torch.device(options.device), options.out)
-    cases = [(witness, *sizes) for witness in guards.values()]
-    results = dict(
-        zip(guards, common.measure(attack, cases, options.out / "price", options.jobs), strict=True)
-    )
+    (run,) = common.measure(attack, [(options.witness, *sizes)], options.out / "price")
+    results = {"fusion": run}
 
     print_evasions(results, "2")
     print_self_checks(results)

@@ -86,7 +86,7 @@ def main() -> None:
         return dict(zip(keys, results, strict=True))
 
     # A quick fit is set beside the released default.
-    fits = [(name, is_released) for name in FITS for is_released in (True, False)]
+    fits = [(name, is_released) for name in FITS for is_released in (False, True)]
     fits.remove(("A quick fit", True))
 
     seconds = measure(time_fit, fits)

@@ -64,7 +64,8 @@ def _show_guard(name: str, guard: GuardResult, results: Results) -> None:
             _show_table(_adaptive(float(norm), study))
 
     _show_table(_false_alarms(guard))
-    _show_table(_by_verdict(guard))
+    if "disputed" in guard["headline"]["stopped"] or guard["headline"]["stopped"]["flagged"]["honest"]:
+        _show_table(_by_verdict(guard))
     say(_by_class(guard, results["model"]["class_names"]))
     if guard["unresolved_rates"]:
         say(unresolved_text(guard))

@@ -20,7 +20,7 @@ _MARGINS_SHARE = 0.5
 _IMAGES_FOR_TAILS = 128
 
 # In the second opinion, the model's label has a lead up to this dispute score, and a handicap beyond it.
-_EVEN_AT = 4.0
+_EVEN_AT = 3.0
 _LEAD_FOR_A_UNIT = 1.0
 
 Tails = dict[str, TailProbability]

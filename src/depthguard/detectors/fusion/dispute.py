@@ -24,10 +24,10 @@ from depthguard.models.classifier import Classifier
 from depthguard.models.guarded import guarded
 from depthguard.numerics.tails import TailProbability
 
-_SHARES = {"score": 0.35, "wrong": 0.45, "support": 0.2}
+_SHARES = {"score": 0.35, "wrong": 0.35, "support": 0.3}
 _TRACES = ("texture", "tones", "pixels")  # groups that tell of a change, and not of the label
 _JITTER = 0.5
-_TRUST = {"witness": 1.0, "views": 0.3, "model": 0.1}
+_TRUST = {"witness": 1.0, "views": 0.1, "model": 0.03}
 
 
 @dataclass

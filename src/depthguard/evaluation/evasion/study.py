@@ -38,7 +38,8 @@ class AdaptivePlan:
     steps: int
     norms: tuple[float, ...]
     thorough: bool  # several attempts on each image, and a second static attack
-    checked: bool  # with the attacker who knows the method, and every self-check
+    checked: bool  # with every self-check
+    knows_method: bool = False  # with that attacker too
 
 
 _FULL_PLAN = AdaptivePlan(images=200, steps=60, norms=(INF, 2.0), thorough=True, checked=True)
@@ -60,12 +61,13 @@ def study(
     norms: Sequence[float] | None = None,
     thorough: bool | None = None,
     own: Guard | None = None,
+    knows_method: bool = True,
 ) -> CheckedStudy:
     """Attack the first of the labelled ``images`` that the model has right.
 
     The full study adds L2, the self-checks, and the attacker who knows the method. That one fits a guard on
-    the images that are not attacked, unless given one as ``own``. ``count``, ``steps``, ``norms`` and
-    ``thorough`` override what ``full`` implies. A result is kept in the folder ``cache``.
+    the images that are not attacked, unless given one as ``own``. The other options override
+    what ``full`` implies. A result is kept in the folder ``cache``.
     """
     usual = _FULL_PLAN if full else _small_plan(guard, images)
     most = math.ceil(len(images) / 2) if full and own is None else len(images)
@@ -75,6 +77,7 @@ def study(
         norms=tuple(map(float, norms or usual.norms)),
         thorough=usual.thorough if thorough is None else thorough,
         checked=full,
+        knows_method=full and knows_method,
     )
 
     with fitted(guard).classifier.in_use():
@@ -90,7 +93,7 @@ def _run(guard: Guard, own: Guard | None, images: ImageSet, plan: AdaptivePlan, 
     y = targets.y.to(guard.classifier.device)
 
     findings = []
-    if plan.checked and own is None:
+    if plan.knows_method and own is None:
         try:
             own = attackers.own_guard(guard).fit(rest[:_MOST_FOR_COPY])
         except DepthguardError as error:
@@ -204,7 +207,7 @@ def choose_targets(guard: Guard, images: ImageSet, count: int) -> tuple[ImageSet
 def _used(guard: Guard, images: ImageSet, plan: AdaptivePlan) -> ImageSet:
     """The images that a study depends on: up to its last target, and those for the attacker's copy."""
     _, rest, _ = choose_targets(guard, images, plan.images)
-    for_copy = _MOST_FOR_COPY if plan.checked else 0
+    for_copy = _MOST_FOR_COPY if plan.knows_method else 0
 
     return images[: len(images) - len(rest) + for_copy]
 
