@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from depthguard.serving.deployment import ray_deployment
     from depthguard.testing import check_detector
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Classifier",

@@ -12,8 +12,8 @@ from depthguard.evaluation.schema import (
     AttackFacts,
     AttackResult,
     Count,
-    GateResult,
     GuardResult,
+    LimitsResult,
     NormStudy,
     Results,
     WorstCase,
@@ -48,7 +48,7 @@ def show(returned: Mapping[str, Any], out: Path, report: bool) -> None:
 
     say(f"Wrote {out / 'results.json'}" + (f" and {out / 'report.html'}" if report else ""))
     if results["gate"]:
-        _show_gate(results["gate"])
+        _show_limits(results["gate"])
 
     for name, guard in guards.items():
         say("\n" + (f"{name}: " if len(guards) > 1 else "") + "\n".join(guard["advice"]["text"]))
@@ -73,9 +73,9 @@ def _show_guard(name: str, guard: GuardResult, results: Results) -> None:
     say("\n" + "\n".join(guard["verdict"]) + "\n")
 
 
-def _show_gate(gate: GateResult) -> None:
-    say("The gate passed." if gate["passed"] else "The gate failed:")
-    for failure in gate["failures"]:
+def _show_limits(limits: LimitsResult) -> None:
+    say("The limits are kept." if limits["passed"] else "The limits are broken:")
+    for failure in limits["failures"]:
         say(f"  {failure}")
 
 

@@ -7,7 +7,7 @@ from numbers import Real
 from depthguard.errors import DepthguardError
 from depthguard.evaluation.findings import Finding
 from depthguard.evaluation.metrics import rate_of
-from depthguard.evaluation.schema import GateResult, GuardFigures
+from depthguard.evaluation.schema import GuardFigures, LimitsResult
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Limits:
 
         return cls(_share("min_caught", min_caught), _share("max_false_alarms", max_false_alarms))
 
-    def judge(self, guards: Mapping[str, GuardFigures], findings: Sequence[Finding]) -> GateResult:
+    def judge(self, guards: Mapping[str, GuardFigures], findings: Sequence[Finding]) -> LimitsResult:
         failures = []
         for name, guard in guards.items():
             failures += [f"{name} {fault}." for fault in self._faults(guard)]
@@ -35,7 +35,7 @@ class Limits:
                 whose = f" for {finding.guard}" if finding.guard else ""
                 failures.append(f"A self-check failed{whose}: {finding.title}.")
 
-        return GateResult(
+        return LimitsResult(
             min_caught=self.min_caught,
             max_false_alarms=self.max_false_alarms,
             passed=not failures,

@@ -223,7 +223,7 @@ class Model(TypedDict):
     device: str
 
 
-class GateResult(TypedDict):
+class LimitsResult(TypedDict):
     min_caught: float | None
     max_false_alarms: float | None
     passed: bool
@@ -244,4 +244,4 @@ class Results(TypedDict):
     attacks: dict[str, AttackFacts]
     guards: dict[str, GuardResult]
     findings: list[dict[str, Any]]  # the fields of a Finding
-    gate: GateResult | None
+    gate: LimitsResult | None
