@@ -2,8 +2,8 @@
 
 In a page, a line `<!-- uploads: Caught -->` stands above the table of that name that this command printed.
 In prose, `<!--uploads|Caught|ROW|COLUMN-->93<!---->` holds the first number of one cell, as a whole number,
-or with its decimals after a further `|.`. All that a command printed is kept in benchmarks/printed, and a
-test holds the pages to that.
+or with its decimals after a further `|.`. ROW is how the row starts. All that a command printed is kept in
+benchmarks/printed, and a test holds the pages to that.
 """
 
 import argparse
@@ -46,7 +46,7 @@ def written(page: str, root: Path) -> str:
         marker, command, name, row, column, has_decimals = found.groups()
         header, *rows = (line[2:-2].split(" | ") for line in printed(command, name).splitlines())
 
-        (cells,) = (cells for cells in rows if cells[0].replace("`", "").startswith(row))
+        (cells,) = (cells for cells in rows if re.sub("[`*]", "", " ".join(cells)).startswith(row))
         number = re.findall(r"[\d.]+", cells[header.index(column)])[0]
 
         return f"{marker}{number if has_decimals else round(float(number))}<!---->"
