@@ -178,7 +178,7 @@ def test_photographs_are_evaluated_as_uploads_and_arrays_are_not(stretching, fol
     families = {facts["family"] for facts in results["attacks"].values()}
 
     assert results["suite"] == "uploads"
-    assert families == {"iterated", "smooth", "flow", "colour", "patch", "minimal", "transfer"}
+    assert families == {"iterated", "one-step", "smooth", "flow", "colour", "patch", "minimal", "transfer", "edits"}
     assert dg.evaluate(guard, folder / "test", **options)["attacks"] == results["attacks"]
     assert dg.evaluate(guard, digits[0][500:530], **options)["suite"] == "quick"
 

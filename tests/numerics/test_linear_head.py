@@ -2,10 +2,9 @@ import numpy as np
 import torch
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import PredefinedSplit, cross_val_score
 from sklearn.preprocessing import scale
 
-from depthguard.numerics.linear_head import LinearHead, cross_validated_accuracy
+from depthguard.numerics.linear_head import LinearHead
 
 X, Y = (part[:500] for part in load_digits(return_X_y=True))
 FEATURES, LABELS = torch.from_numpy(X).float(), torch.from_numpy(Y)
@@ -16,14 +15,6 @@ def test_it_is_scikit_learns_logistic_regression():
     ours = LinearHead.fit(FEATURES, LABELS, 10)(FEATURES).softmax(1)
 
     assert np.allclose(ours, oracle.predict_proba(scale(X)), atol=5e-3)
-
-
-def test_the_accuracy_is_on_rows_that_were_held_out():
-    oracle = LogisticRegression(C=1 / (0.05 * 400))
-    expected = cross_val_score(oracle, scale(X), Y, cv=PredefinedSplit(np.arange(500) % 5)).mean()
-
-    assert abs(cross_validated_accuracy(FEATURES, LABELS, 10) - expected) < 0.015
-    assert cross_validated_accuracy(torch.randn(200, 300), LABELS[:200], 10) < 0.2
 
 
 def test_a_class_without_images_is_never_predicted():

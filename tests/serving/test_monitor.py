@@ -132,6 +132,7 @@ def test_labels_only_folds_the_mark_into_the_flag(start, infer, probes, marked, 
         "requests",
         "batch",
         "images",
+        "disputed",  # which the answers show anyway
     }
 
     infer(client, np.concatenate([probes, probes]))

@@ -9,7 +9,6 @@ from torch import Tensor
 
 _PENALTY = 0.05  # on the squared weights, for features of unit variance, beside the mean loss
 _STEPS = 100
-_FOLDS = 5
 
 
 @dataclass
