@@ -18,6 +18,7 @@ from benchmarks.evasion.probed import PHOTOS, Source, first_queries, new_watch, 
 from depthguard.adaptive.queries.attack import TACTICS, QueryAttack
 from depthguard.adaptive.queries.oracle import Oracle, unguarded
 from depthguard.adaptive.queries.searches import SEARCHES
+from depthguard.api.guard import fitted
 from depthguard.attacks.budgets import whole_levels
 from depthguard.monitor.basis import Basis
 
@@ -58,7 +59,7 @@ def plain(source: Source, search: str, name: str, runs: int) -> dict[str, Any]:
     scene = scene_of(source)
     defence = DEFENCES[name]
     assert defence.monitor is not None
-    watch = new_watch(defence.monitor, Basis.of(scene.guard))
+    watch = new_watch(defence.monitor, Basis.of(fitted(scene.guard)))
 
     queries = first_queries(source, search, runs, WITHIN)
     first_marks: list[int | None] = [None] * len(queries)
@@ -92,7 +93,7 @@ def adaptive(source: Source, attack: str, name: str, images: int, queries: int) 
     watch = None
     disguises = None
     if monitor is not None:
-        watch = new_watch(monitor, Basis.of(scene.guard))
+        watch = new_watch(monitor, Basis.of(fitted(scene.guard)))
         watch(scene.honest, scene.honest_p_values, [None] * len(scene.honest))
     if monitor is not None and tactic in ("disguise", "spread"):
         disguises = rehearsed(source, monitor, images)
@@ -106,7 +107,7 @@ def adaptive(source: Source, attack: str, name: str, images: int, queries: int) 
 
 def published(source: Source, search: str, images: int, queries: int) -> list[int | None]:
     scene = scene_of(source)
-    watch = new_watch("blacklight", Basis.of(scene.guard))
+    watch = new_watch("blacklight", Basis.of(fitted(scene.guard)))
     oracle = Oracle(unguarded(scene.guard.classifier), watch, refuses=True)
     outcomes = QueryAttack(search, "oars", PUBLISHED_EPS, queries).run(oracle, *scene.targets(images))
 

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 import depthguard as dg
+from depthguard.api.guard import fitted
 from depthguard.monitor.basis import Basis
 from depthguard.monitor.history import History
 from depthguard.monitor.settings import MonitorSettings
@@ -17,7 +18,7 @@ def random_signatures(like: Signatures, count: int, random: np.random.Generator)
 
 def full_history(guard: dg.Guard, settings: MonitorSettings) -> History:
     """Each query is unlike the others, and has a client of its own."""
-    history = History(Basis.of(guard), settings)
+    history = History(Basis.of(fitted(guard)), settings)
     like = history.signer.sign(torch.zeros(1, 3, 32, 32))
 
     count = settings.capacity

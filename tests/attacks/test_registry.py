@@ -48,7 +48,7 @@ def test_the_customary_budget_gives_each_pixel_the_same_change():
 
 def test_which_attacks_need_no_gradients():
     without = {name for name, method in ATTACKS.items() if not method.needs_gradients}
-    assert without == {"square", "nes", "hopskipjump", "spatial", "transfer", "substitute"}
+    assert without == {"square", "nes", "hopskipjump", "spatial", "edits", "transfer", "substitute"}
 
 
 def brighten(problem, *, norm: float = math.inf, eps: float | None = None):

@@ -85,7 +85,7 @@ def test_survival_is_part_of_the_cache_key():
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ("pgd:survive=crop", "some of jitter, jpeg and resize"),
+        ("pgd:survive=crop", "some of jitter, warp, jpeg and resize"),
         ("pgd:views=2", "needs the option survive"),
         ("nes:survive=jpeg", "follows no gradient"),
     ],

@@ -22,6 +22,7 @@ STRONG = {
     "nes": "eps=0.4,steps=4,queries=10",
     "hopskipjump": "steps=2,queries=10",
     "spatial": "steps=10,rotation=90",
+    "edits": "steps=8",
     "flow": "shift=3,steps=8",
     "colour": "eps=0.6,steps=8",
     "patch": "area=0.2,steps=8",
@@ -178,7 +179,17 @@ def test_photographs_are_evaluated_as_uploads_and_arrays_are_not(stretching, fol
     families = {facts["family"] for facts in results["attacks"].values()}
 
     assert results["suite"] == "uploads"
-    assert families == {"iterated", "one-step", "smooth", "flow", "colour", "patch", "minimal", "transfer", "edits"}
+    assert families == {
+        "iterated",
+        "one-step",
+        "smooth",
+        "flow",
+        "colour",
+        "patch",
+        "minimal",
+        "transfer",
+        "edits",
+    }
     assert dg.evaluate(guard, folder / "test", **options)["attacks"] == results["attacks"]
     assert dg.evaluate(guard, digits[0][500:530], **options)["suite"] == "quick"
 

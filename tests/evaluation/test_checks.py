@@ -108,7 +108,7 @@ def test_a_failed_adaptive_attack_is_not_sold_as_robustness(digit_guard, digits,
     attacker = {"evaded": [0.0, 0.05], "price": 8.0, "price_is_lower_bound": True}
     norms = {"inf": {"budgets": [0.5, 1.0], "bare_median": 0.125, "attackers": {"file": attacker}}}
     monkeypatch.setattr(
-        guard_scores, "study", lambda *_, **__: {"images": 20, "norms": norms, "findings": []}
+        guard_scores, "study", lambda *_, **__: {"images": 20, "fpr": 0.01, "norms": norms, "findings": []}
     )
     results = dg.evaluate({"g": digit_guard}, rows(digits, 1000, 1020), suite="bare", out=tmp_path)
     assert levels(results)["The adaptive attack is inconclusive"] == "warning"

@@ -1,5 +1,3 @@
-import copy
-
 import pytest
 import torch
 
@@ -10,12 +8,12 @@ MARKUP = "<img src=x onerror=alert(1)>&$\\frac$ 猫{{1+1}}"
 
 
 @pytest.fixture(scope="module")
-def report(digit_guard, lenet, digits, tmp_path_factory):
+def report(digit_guard_file, lenet, digits, tmp_path_factory):
     """A report in which the guard, the classes and a file all have markup for names."""
     out, test = tmp_path_factory.mktemp("report"), (digits[0][1000:1040], digits[1][1000:1040])
     dg.attack(lenet, test, "fgsm:eps=0.3").save(file := out / "&lt;b&gt; {{1+1}}.npz")
-    guard = copy.copy(digit_guard)
-    guard.classifier = dg.Classifier(lenet.model, classes=[f"{digit}{MARKUP}" for digit in range(10)])
+    named = dg.Classifier(lenet.model, classes=[f"{digit}{MARKUP}" for digit in range(10)])
+    guard = dg.Guard.load(digit_guard_file, named)
     attacks = ["fgsm:eps=0.1", "fgsm:eps=0.2", "spatial:rotation=0,shift=0,steps=1"]
     results = dg.evaluate(
         {MARKUP: guard}, test, suite="bare", attacks=attacks, adversarial=file, out=out, max_clean=12

@@ -141,7 +141,7 @@ def test_fusion_gives_the_verdicts_of_check(fusion, images):
     guard, path = fusion
     groups = guard.describe()["details"]["signals"]
 
-    assert groups == ["confidence", "depth", "texture", "tones", "pixels", "views", "witness"]
+    assert groups == ["confidence", "depth", "texture", "tones", "pixels", "witness", "views"]
     assert_matches(path, guard, with_noisy_copies(images[0][300:]))
 
 

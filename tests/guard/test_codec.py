@@ -60,6 +60,8 @@ def test_the_schema_has_every_field_of_every_built_in_class():
             stored = [field.name for field in fields(kind) if field.init and field.compare]
             if kind.__name__ == "Outputs":
                 stored.remove("classes")  # the model's facts hold them
+            if kind.__name__ in ("HfProcessor", "TimmTransform"):
+                stored.append("patterns")  # stored, though two resizes are equal whatever it holds
             assert sorted(SCHEMA[kind].fields.values()) == sorted(stored)
 
 

@@ -13,6 +13,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -95,17 +96,18 @@ def test_a_worker_killed_midway_changes_no_row(digit_guard, digit_guard_file, in
         guard = dg.Guard.load(digit_guard_file)
         with (tmp_path / "loads").open("a") as log:
             print(os.getpid(), file=log)
-        check = guard.check
+        scoring = import_module("depthguard.scan.scoring")  # the worker's own
+        check = scoring.check
 
-        def check_or_die(images, **options):
+        def check_or_die(*arguments, **options):
             with (tmp_path / "checks").open("a") as log:
-                print(len(images), file=log)
+                print("checked", file=log)
             if len((tmp_path / "checks").read_text().split()) >= 3 and not (tmp_path / "killed").exists():
                 (tmp_path / "killed").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
-            return check(images, **options)
+            return check(*arguments, **options)
 
-        guard.check = check_or_die
+        scoring.check = check_or_die
         return guard
 
     items = list_inputs(inputs, fitted(digit_guard).classifier.preprocessing)

@@ -124,8 +124,9 @@ def _load(path: Path) -> Any:
 
 
 def _reason(error: Exception) -> str:
-    refused = re.search(r"GLOBAL (\S+)", str(error))
-    return f"loading it would run {refused[1][:80]}" if refused else first_line(error)[:80]
+    is_code = re.search("GLOBAL|call reduce", str(error))
+
+    return "loading it would run code" if is_code else first_line(error)[:80]
 
 
 def _innermost(saved: Any, path: Path) -> Any:

@@ -24,8 +24,8 @@ def test_images(digits):
 def test_the_report_gives_the_attacker_with_and_without_the_monitor(
     guard, test_images, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(probing, "_SMALL_IMAGES", (6, 6))
-    monkeypatch.setattr(probing, "_SMALL_QUERIES", (200, 200))
+    monkeypatch.setattr(probing, "_SMALL_IMAGES", 6)
+    monkeypatch.setattr(probing, "_SMALL_QUERIES", 200)
     monkeypatch.setattr("depthguard.evaluation.guard_scores._adaptive_study", lambda *_: (None, []))
     figures = dg.evaluate(guard, test_images, suite="none", queries=True, out=tmp_path)["guards"]["softmax"]
 
