@@ -38,8 +38,8 @@ def compare(source: str, exporter: str, detector: str, photos: int, images: int)
         onnx_files.export(
             Logits(original.model).eval(), original.inputs(x), path, dynamo=exporter == "dynamo"
         )
-        exported = dg.load_classifier(path)
-        exported.preprocessing = original.preprocessing  # as `fit --like` takes it over
+        # As `fit --like` takes the resize over.
+        exported = dg.load_classifier(path).replace(preprocessing=original.preprocessing)
 
     logits = original(x)
     gradients = [margin_gradient(model, x, logits.argmax(1)).flatten(1) for model in (exported, original)]
