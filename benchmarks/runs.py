@@ -14,8 +14,7 @@ RUNS = {
     "cifar-price": "evasion.adaptive --reference 10000 --images 40 --norm 2 --file-only",
     "adaptive": "evasion.adaptive",
     "peers": "evasion.peers",
-    "probing": "evasion.probing --defence none --defence blacklight --defence monitor --defence one-id "
-    "--defence refusing",
+    "probing": "evasion.probing",
     "monitor": "monitor.traffic",
     "timing": "speed.timing",
     "calls": "speed.calls",

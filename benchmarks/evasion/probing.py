@@ -168,7 +168,7 @@ def main() -> None:
     parser.add_argument("--model", default="hf:microsoft/resnet-18", help="for the photographs")
     parser.add_argument("--detector", default="fusion", metavar="SPEC", help="or a stored guard")
     parser.add_argument("--part", action="append", choices=PARTS, help="(default: all)")
-    parser.add_argument("--defence", action="append", choices=DEFENCES, help="(default: all)")
+    parser.add_argument("--defence", action="append", choices=DEFENCES, help="(default: all but new-ids)")
     parser.add_argument("--attack", action="append", choices=every_attack, metavar="SEARCH:TACTIC")
     parser.add_argument("--dev", action="store_true", help="use only the fitting rows, to choose a design")
     common.add_sizes(
@@ -185,7 +185,7 @@ def main() -> None:
         options.data, options.model, options.detector, options.honest, options.dev, options.device, cache
     )
     parts = options.part or PARTS
-    names = options.defence or list(DEFENCES)
+    names = options.defence or [name for name in DEFENCES if name != "new-ids"]
     monitors = [name for name in names if DEFENCES[name].monitor and not DEFENCES[name].refuses]
     attacks = options.attack or list(ATTACKS)
 

@@ -37,7 +37,7 @@ def test_the_page_in_a_browser(browser, report):
         *(f"7{MARKUP}", "&lt;b&gt; {{1+1}}.npz", "no successes", "ROC curves", "Score distributions"),
         *("Detection against ε", "AUROC against", "Price of evasion", "What drove the verdicts"),
         *("By predicted class", "Weights by layer", "Time per image", "change ×", "JPEG quality 75"),
-        *("By false-alarm rate", "False alarms by class", "Missed attacks", "that were flagged", "WebP"),
+        *("by false-alarm rate", "False alarms by class", "Missed attacks", "that were flagged", "WebP"),
         *("UTC", "depthguard.evaluate(..., suite='bare'", "trained on"),
     ):
         assert expected in text
