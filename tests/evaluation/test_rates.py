@@ -189,7 +189,7 @@ def test_each_figure_says_whether_the_guard_trained_on_it(
     ("shares", "lost", "failed", "decision"),
     [
         ((1, 0.95, 0.8), 0, [], "block"),
-        ((1, 1, 0.69), 0, [], "review"),
+        ((1, 1, 0.697), 0, [], "review"),
         ((0.85, 0.85, 0.85), 0, [], "review"),
         ((1, 1, 1), 20, [], "review"),
         ((0.9, 0.3, 0.2), 0, [], "do not rely"),
@@ -210,6 +210,7 @@ def test_the_decision_follows_the_stated_rule(figures, shares, lost, failed, dec
     given = advice(figures, failed)
 
     assert given["decision"] == decision and given["text"][0].lower().startswith(decision)
+    assert ("just under 70% of the worst" in given["text"][1]) == (0.697 in shares)
     assert ("badges" in given["text"][1]) == bool(lost) and given["text"][-1].startswith("Next: ")
 
 

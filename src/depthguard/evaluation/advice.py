@@ -47,8 +47,9 @@ def _decided(guard: GuardFigures, failed: Sequence[str]) -> tuple[str, str, str]
 
     worst = str(either["worst_family"])
     least = either["families"][worst]
-    caught = f"It stops {percent(mean)} of the attacks"
-    caught += f", and {percent(least)} of the worst family, {worst}" if len(either["families"]) > 1 else ""
+    caught = f"It stops {_beside(mean, _MEAN_TO_REVIEW, _MEAN_TO_BLOCK)} of the attacks"
+    if len(either["families"]) > 1:
+        caught += f", and {_beside(least, _WORST_TO_BLOCK)} of the worst family, {worst}"
 
     if mean < _MEAN_TO_REVIEW:
         return (
@@ -68,6 +69,13 @@ def _decided(guard: GuardFigures, failed: Sequence[str]) -> tuple[str, str, str]
         return "review", f"{caught}, but under {FEW_SUCCESSES} succeeded.", "attack more images"
 
     return "block", f"{caught}.", "run it on live traffic with --log, and block once `review` agrees"
+
+
+def _beside(share: float, *needed: float) -> str:
+    """Rounding never lifts a share to what it falls short of."""
+    is_lifted = any(share < bar and percent(share) == percent(bar) for bar in needed)
+
+    return f"just under {percent(share)}" if is_lifted else percent(share)
 
 
 def _honest_losses(at_rate: AtRate) -> dict[str, Count]:
