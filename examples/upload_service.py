@@ -2,7 +2,7 @@
 
     GUARD=guard.safetensors uvicorn upload_service:app --workers 2
 
-It starts in shadow mode, which logs flags and refuses nothing. Set BLOCK=1 to refuse flagged uploads.
+It starts in shadow mode, which logs and refuses nothing. Set BLOCK=1 to refuse flagged or disputed uploads.
 Put a proxy in front of it to limit the size and the rate of requests.
 """
 
@@ -39,8 +39,11 @@ def upload(file: UploadFile, request: Request) -> dict[str, int | str]:
     except dg.DepthguardError:
         raise HTTPException(400, "this file cannot be read as an image") from None
 
-    # The sender learns neither the score, nor whether a flag or a mark refused the file.
-    if blocks and (verdicts.flagged[0] or verdicts.probing[0]):
+    # A guard that was fitted without labels disputes nothing.
+    is_disputed = verdicts.disputed is not None and verdicts.disputed[0]
+
+    # The sender learns neither the score, nor what refused the file.
+    if blocks and (verdicts.flagged[0] or is_disputed or verdicts.probing[0]):
         raise HTTPException(422, "this image needs a review")
 
     label = int(verdicts.label[0])

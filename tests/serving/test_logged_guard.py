@@ -183,9 +183,8 @@ def test_the_example_serves_uploads_from_two_workers(
             server.wait(60)
 
     assert broken.status_code == 400
-    assert [answer.json().get("class") for answer in answers] == [
-        None if flag else label for label, flag in zip(expected.label, expected.flagged, strict=True)
-    ]
+    classes = np.where(expected.flagged | expected.disputed, None, expected.label)
+    assert [answer.json().get("class") for answer in answers] == classes.tolist()
     assert sorted(line["flagged"] for line in lines(tmp_path)) == sorted(expected.flagged)
     assert len(log_files.uploads(tmp_path)) == sum(
         line["flagged"] or line["disputed"] or line["sampled"] for line in lines(tmp_path)
