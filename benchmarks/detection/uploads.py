@@ -237,7 +237,10 @@ def print_all(runs: dict[Case, Run], options: argparse.Namespace) -> None:
     plain, witnessed, control = (
         runs[case] for case in (Case(), Case(witness=options.witness), Case(is_released=True))
     )
-    share = float(stopped((witnessed, "dispute_p_value", FPR), "clean").mean())
+
+    # The least rate at which the control stops as many clean photographs as the witness disputes.
+    n_disputed = int(stopped((witnessed, "dispute_p_value", FPR), "clean").sum())
+    equal_rate = sorted(control["clean"]["p_value"])[max(n_disputed - 1, 0)]
 
     def columns(plain: Run, witnessed: Run, control: Run) -> dict[str, Column]:
         return {
@@ -245,7 +248,7 @@ def print_all(runs: dict[Case, Run], options: argparse.Namespace) -> None:
             "Disputed": (plain, "dispute_p_value", FPR),
             "Witness: flagged": (witnessed, "p_value", FPR),
             "Witness: disputed": (witnessed, "dispute_p_value", FPR),
-            f"{released.COMMIT} at that share": (control, "p_value", share),
+            f"{released.COMMIT} at that share": (control, "p_value", equal_rate),
             released.COMMIT: (control, "p_value", FPR),
         }
 

@@ -17,6 +17,7 @@ from depthguard.api.guard import fitted
 from depthguard.export.model_graphs import model_graphs
 from depthguard.export.run import export_guard
 from depthguard.export.runtime import Session
+from depthguard.export.verdicts import output_names
 
 DETECTORS = ["fusion", "fusion-clean:gradients=false", "hamper", "softmax"]
 ATTACKS = ["fgsm:eps=8/255", "pgd:eps=2/255,steps=10"]
@@ -61,12 +62,15 @@ def times(guard: dg.Guard, exported: Session, bare: Session, x: Tensor, size: in
 
 def agreement(guard: dg.Guard, exported: Session, x: Tensor) -> dict[str, Any]:
     expected = guard.check(x, fpr=FPR)
-    label, score, _, flagged = (output.numpy() for output in exported(x))
+    outputs = dict(zip(output_names(fitted(guard), FPR), map(Tensor.numpy, exported(x)), strict=True))
+
+    verdicts = outputs.keys() - {"score", "p_value"}
+    is_same = np.all([outputs[name] == getattr(expected, name) for name in verdicts], 0)
 
     return {
         "images": len(x),
-        "same": int(((label == expected.label) & (flagged == expected.flagged)).sum()),
-        "error": float(np.abs(score - expected.score).max()),
+        "same": int(is_same.sum()),
+        "error": float(np.abs(outputs["score"] - expected.score).max()),
     }
 
 
