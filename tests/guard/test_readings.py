@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 import depthguard as dg
+from depthguard.api.guard import fitted
 
 NOISE = np.random.default_rng(0).integers(0, 256, (28, 28), np.uint8)
 
@@ -62,6 +63,19 @@ def test_phone_portraits_keep_the_rate_though_the_holdout_had_none(lenet, digits
 
     assert guard.check(np.rot90(digits[0][700:1100], 1, (1, 2))).flagged.mean() > 0.2
     assert guard.check(files).flagged.mean() < 0.09
+
+
+@pytest.mark.parametrize("fpr", [0.01, 0.02, 0.05])
+def test_a_tagged_file_is_flagged_though_a_few_honest_ones_score_higher(lenet, digits, fpr):
+    guard = dg.Guard(lenet, "softmax", fpr).fit(digits[0][:1500])
+    honest = fitted(guard).record.several_readings.numpy()
+
+    files = [png(np.rot90(x[..., 0]), exif=orientation(3, b"\6")) for x in digits[0][1500:]]
+    verdicts = guard.check(files)
+    n_higher = (honest >= verdicts.score[:, None]).sum(1)
+
+    assert verdicts.flagged[(n_higher > 0) & (n_higher < 5)].any()
+    assert verdicts.flagged.tolist() == (n_higher < 5).tolist()
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,9 @@ from depthguard.models.guarded import GuardedModel
 from depthguard.numerics import conformal
 from depthguard.progress import track
 
-_RATES_WORTH = 2  # this many times the images that the rate needs are read in several ways
+# Enough images are read in several ways to resolve this share of the rate. The threshold is then the
+# fifth highest of their scores. Were it the highest, one odd image would let most tagged attacks pass.
+_FINER = 1 / 5
 _FEWEST_READ_AGAIN = 100
 
 
@@ -91,7 +93,7 @@ def _read_in_several_ways(
 
     Traffic has tagged and transparent files even if the holdout has none, and any reading may be flagged.
     """
-    sample = images[: max(_RATES_WORTH * conformal.images_needed(fpr), _FEWEST_READ_AGAIN)]
+    sample = images[: max(conformal.images_needed(_FINER * fpr), _FEWEST_READ_AGAIN)]
     quarters = 1 if images.shape[1] == images.shape[2] else 2
 
     highest = []
