@@ -2,6 +2,8 @@
 
 RUNS = {
     "uploads": "detection.uploads",
+    "thorough": "detection.thorough",
+    "demo": "detection.demo",
     "protect": "detection.protect",
     "cifar": "detection.cifar --clean 2000 --left-out --witness hf:facebook/dinov2-small",
     "cifar-hamper": "detection.cifar --clean 2000 --suite hamper-paper --images 60",

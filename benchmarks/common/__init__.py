@@ -21,7 +21,7 @@ from benchmarks.common.data import (
 )
 from benchmarks.common.detection import Setup, evaluate, guard, setup, setup_parser
 from benchmarks.common.options import Size, add_sizes, parser
-from benchmarks.common.tables import auroc, percent, table
+from benchmarks.common.tables import auroc, excerpt, percent, table
 
 __all__ = [
     "DATA",
@@ -36,6 +36,7 @@ __all__ = [
     "add_sizes",
     "auroc",
     "evaluate",
+    "excerpt",
     "first",
     "guard",
     "load",

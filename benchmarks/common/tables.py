@@ -15,6 +15,11 @@ def table(header: Sequence[str], rows: Iterable[Iterable[Any]], name: str) -> No
     print()
 
 
+def excerpt(lines: Iterable[str], name: str) -> None:
+    """Print what a command said, which the docs place as they do a table."""
+    print(f"### {name}\n", "```text", *lines, "```\n", sep="\n")
+
+
 def percent(share: Mapping[str, Any]) -> float | None:
     """A share of results.json."""
     return None if share["rate"] is None else 100 * share["rate"]

@@ -15,7 +15,8 @@ from depthguard.atomic import replacing
 OUT = Path(__file__).parents[2] / "runs"
 PROGRAM = "python -m benchmarks"
 
-_TABLE = re.compile(r"^### (.+)\n\n((?:\|.*\n)+)", re.MULTILINE)
+BLOCK = r"(?:\|.*\n)+|```text\n(?:.*\n)*?```\n"  # a table, or an excerpt
+_TABLE = re.compile(rf"^### (.+)\n\n({BLOCK})", re.MULTILINE)
 _LONGEST_NAME = 200
 
 

@@ -55,6 +55,7 @@ class Case:
     witness: str | None = None
     is_released: bool = False
     without: tuple[str, ...] = ()
+    detector: str = "fusion"
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,9 @@ def fit(case: Case, holdout: int, device: torch.device, out: Path) -> dg.Guard:
     if case.is_released:
         return released.guard(classifier, *data, FPR, case.without, out / "cache")
 
-    return dg.Guard(classifier, fpr=FPR, witness=case.witness).fit(
-        *data, without=case.without, cache=out / "cache"
-    )
+    guard = dg.Guard(classifier, case.detector, FPR, witness=case.witness)
+
+    return guard.fit(*data, without=case.without, cache=out / "cache")
 
 
 def cells(verdicts: Any, images: ImageSet) -> dict[str, list[Any]]:
@@ -121,7 +122,7 @@ def fit_and_test(case: Case, sizes: Sizes, device: torch.device, out: Path) -> R
     x = to_uint8(test[:TIMED_IMAGES].load())
     ours, bare = race(partial(guard.check, x), bare_model(guard.classifier, x), device, rounds=3)
 
-    if not case.is_released:
+    if not case.is_released and case.detector == "fusion":
         guard.save(out / f"uploads/{case.service}{'-witness' * bool(case.witness)}.safetensors")
     return run | {"passes": ours / bare}
 
@@ -267,24 +268,36 @@ def print_all(runs: dict[Case, Run], options: argparse.Namespace) -> None:
         print_caught(columns(unseen[0], unseen[1], unseen[2] | by_hand), "Left out")
 
 
-def main() -> None:
-    parser = common.parser(__doc__)
-    parser.add_argument("--witness", metavar="SOURCE", default=clothing.WITNESS)
-    parser.add_argument("--no-left-out", action="store_true", help="which takes 15 more fits")
+def parser(description: str | None) -> argparse.ArgumentParser:
+    """The options that ``measure`` reads."""
+    options = common.parser(description)
+    options.add_argument("--witness", metavar="SOURCE", default=clothing.WITNESS)
     edited = common.Size(400, 24, "of the test photographs, for each honest edit")
     common.add_sizes(
-        parser, holdout=clothing.HOLDOUT, clean=clothing.CLEAN, images=clothing.IMAGES, edited=edited
+        options, holdout=clothing.HOLDOUT, clean=clothing.CLEAN, images=clothing.IMAGES, edited=edited
     )
-    options = parser.parse_args()
+
+    return options
+
+
+def measure(cases: list[Case], options: argparse.Namespace) -> dict[Case, Run]:
+    sizes = Sizes(options.holdout, options.clean, options.images, options.edited)
+    clothing.holdout_and_reference(sizes.holdout, options.out)
+
+    arguments = [(case, sizes, torch.device(options.device), options.out) for case in cases]
+    runs = common.measure(fit_and_test, arguments, options.out / "uploads", options.jobs)
+
+    return dict(zip(cases, runs, strict=True))
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("--no-left-out", action="store_true", help="which takes 15 more fits")
+    options = arguments.parse_args()
 
     compared = [Case(), Case(witness=options.witness), Case(is_released=True)]
     cases = [*compared, Case("letterbox")]
     if not options.no_left_out:
         cases += [one for case in compared for one in left_out_cases(case)]
 
-    sizes = Sizes(options.holdout, options.clean, options.images, options.edited)
-    clothing.holdout_and_reference(sizes.holdout, options.out)
-    arguments = [(case, sizes, torch.device(options.device), options.out) for case in cases]
-    runs = common.measure(fit_and_test, arguments, options.out / "uploads", options.jobs)
-
-    print_all(dict(zip(cases, runs, strict=True)), options)
+    print_all(measure(cases, options), options)

@@ -62,7 +62,8 @@ class Watched(nn.Module):
         owners = torch.cdist(images.flatten(1), task.x.flatten(1)).argmin(1)
         y = task.y[owners]
 
-        logits = dg.as_module(task.guard, labels=None if self.targeted else y, rounded=True)(x)
+        labels = None if self.targeted else y
+        logits = dg.as_module(task.guard, labels=labels, rounded=True, disputed=True)(x)
 
         label = logits.argmax(1).to(y.device)
         evades = (label != y) & (label < len(task.guard.thresholds))

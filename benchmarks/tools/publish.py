@@ -19,7 +19,7 @@ PRINTED = "benchmarks/printed"
 PAGES = ("README.md", "docs/results.md")
 PICTURES = {"papers": ("papers/hamper.png", "docs/hamper.png")}  # of a command, under --out and in the docs
 
-MARKED_TABLE = re.compile(r"^(<!-- ([\w-]+): (.+) -->\n)(?:\|.*\n)*", re.MULTILINE)
+MARKED_TABLE = re.compile(rf"^(<!-- ([\w-]+): (.+) -->\n)(?:{transcripts.BLOCK})?", re.MULTILINE)
 MARKED_FIGURE = re.compile(r"(<!--([\w-]+)\|(.+?)\|(.+?)\|(.+?)(\|\.)?-->).*?<!---->")
 
 

@@ -3,6 +3,8 @@ import re
 import pytest
 
 import depthguard as dg
+from benchmarks import common
+from benchmarks.common import transcripts
 from benchmarks.runs import RUNS
 from benchmarks.tools import publish
 
@@ -45,3 +47,16 @@ def test_a_runs_table_and_figure_replace_those_at_their_markers(run, cells, monk
     assert page.read_text("utf-8") == text.format(
         table, round(float(cells(printed, "Mean over families")[0]))
     )
+
+
+def test_an_excerpt_replaces_the_one_at_its_marker_and_no_later_one(monkeypatch, tmp_path):
+    text = "<!-- trial: Ending -->\n```text\n{}\n```\n\n```text\nTyped\n```\n"
+    page = tmp_path / "page.md"
+    page.write_text(text.format("Old"))
+    monkeypatch.setattr(publish, "PAGES", ["page.md"])
+
+    with transcripts.recording(["trial", "--out", str(tmp_path)]):
+        common.excerpt(["One", "", "Two"], "Ending")
+    publish.publish(tmp_path, tmp_path)
+
+    assert page.read_text("utf-8") == text.format("One\n\nTwo")
