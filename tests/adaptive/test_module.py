@@ -265,3 +265,15 @@ def test_it_takes_a_fitted_guard(flatland):
         dg.as_module(flatland.classifier)
     with pytest.raises(dg.DepthguardError, match="not fitted"):
         dg.as_module(dg.Guard(flatland.classifier))
+
+
+@pytest.mark.parametrize("disputed", [False, True])
+def test_a_dispute_is_a_rejection_only_on_request(lenet, digits, disputed):
+    guard = dg.Guard(lenet, "softmax").fit((digits[0][:600], digits[1][:600]))
+    x = torch.from_numpy(digits[0][600:]).permute(0, 3, 1, 2) / 255
+    verdicts = guard.check(x)
+    assert (verdicts.disputed & ~verdicts.flagged).any()
+
+    rejected = dg.as_module(guard, disputed=disputed)(x).argmax(1) == 10
+
+    assert rejected.tolist() == (verdicts.flagged | (disputed & verdicts.disputed)).tolist()
