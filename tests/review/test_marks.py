@@ -129,6 +129,9 @@ def test_on_a_phone_the_gallery_comes_first_and_buttons_suit_a_thumb(review):
     assert attack["x"] - honest["x"] - honest["width"] >= 8
     assert review.evaluate("document.documentElement.scrollWidth") <= 375
 
+    review.locator("button.open").first.click()
+    assert {button.bounding_box()["height"] for button in review.locator("#viewer button").all()} == {44}
+
 
 @pytest.fixture
 def traffic(digits, lenet, tmp_path, monkeypatch):
