@@ -1,9 +1,9 @@
 """Query attacks against no monitor, Blacklight and the monitor, with the guard at 1% false alarms.
 
 `plain` mixes the first queries of `square`, `nes` and `hopskipjump` into honest traffic, and counts the runs
-that are marked. `adaptive` counts the runs of the attacker who hides that end with a wrong label, no flag and
-no mark. Their monitor has already seen the honest images. `published` is the setting of Feng et al. 2023: a
-bare model, a Blacklight that refuses what it marks, and a budget of 0.05.
+that are marked. `adaptive` counts the runs of the attacker who hides that end with a wrong label, and no
+verdict or mark. Their monitor has already seen the honest images. `published` is the setting of Feng et al.
+2023: a bare model, a Blacklight that refuses what it marks, and a budget of 0.05.
 """
 
 import math
