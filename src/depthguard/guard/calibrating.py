@@ -18,7 +18,7 @@ from depthguard.numerics import conformal
 from depthguard.progress import track
 
 # Enough images are read in several ways to resolve this share of the rate. The threshold is then the
-# fifth highest of their scores. Were it the highest, one odd image would let most tagged attacks pass.
+# fifth highest of their scores. Were it the highest, one odd image could let many tagged attacks pass.
 _FINER = 1 / 5
 _FEWEST_READ_AGAIN = 100
 
